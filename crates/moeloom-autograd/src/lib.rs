@@ -1,0 +1,1 @@
+//! A differentiable mixture-of-experts layer for CPUs and NVIDIA GPUs.

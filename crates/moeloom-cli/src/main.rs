@@ -1,0 +1,3 @@
+//! The `moeloom` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Tensors, devices and errors for the moeloom mixture-of-experts kernels.

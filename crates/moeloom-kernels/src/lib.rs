@@ -1,0 +1,1 @@
+//! CPU and CUDA kernels behind moeloom's operators.

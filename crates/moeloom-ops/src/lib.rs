@@ -1,0 +1,1 @@
+//! Checked mixture-of-experts operators for CPUs and NVIDIA GPUs.

@@ -1,0 +1,1 @@
+//! Plain scalar versions of moeloom's operators.
