@@ -1,1 +1,27 @@
-//! Plain scalar versions of moeloom's operators.
+//! Plain scalar versions of moeloom's operators: the oracle for its tests, and its maths in a
+//! form that is easy to read.
+//!
+//! Matrices are row-major slices and arithmetic is `f64`. Nothing here is shared with the
+//! kernels, and nothing is checked: a slice of the wrong length panics.
+//!
+//! ```
+//! let logits = [1.0f64, 2.0, 4.0, 8.0].map(f64::ln);
+//! let (ids, weights) = moeloom_reference::route(&logits, 4, 2, true);
+//! assert_eq!(ids, [3, 2]);
+//! assert!((weights[0] - 8.0 / 12.0).abs() < 1e-12);
+//! ```
+
+mod dispatch;
+mod experts;
+mod layer;
+mod math;
+mod routing;
+
+pub use dispatch::{Dispatch, NO_ROW};
+pub use experts::{ExpertGradients, Experts, UnitGradients, grouped_matmul_nt};
+pub use layer::{Layer, LayerGradients, RouterGradients};
+pub use math::{relative_error, sigmoid, silu};
+pub use routing::{
+    GroupScore, Grouping, Scoring, WeightOptions, route, route_grouped, selected_router_backward,
+    selected_router_weights,
+};

@@ -1,0 +1,75 @@
+//! The reference's gradients, against central finite differences of its own forward passes.
+
+use moeloom_reference::{Experts, Layer, Scoring, WeightOptions, relative_error};
+
+const HIDDEN: usize = 5;
+const WIDTH: usize = 3;
+const EXPERTS: usize = 4;
+/// Expert 3 gets no token, and the last token picks expert 1 twice.
+const IDS: [i64; 8] = [0, 2, 2, 1, 1, 0, 1, 1];
+
+/// Tokens, router, gate_up and down.
+type Parameters = [Vec<f64>; 4];
+
+fn wave(count: usize, phase: f64) -> Vec<f64> {
+    (0..count).map(|i| ((i * i) as f64 * 0.37 + phase).sin()).collect()
+}
+
+fn parameters() -> Parameters {
+    let expert_size = EXPERTS * WIDTH * HIDDEN;
+    [
+        wave(4 * HIDDEN, 0.3),
+        wave(EXPERTS * HIDDEN, 1.0),
+        wave(2 * expert_size, 2.0),
+        wave(expert_size, 3.0),
+    ]
+}
+
+fn layer([_, router, gate_up, down]: &Parameters, options: WeightOptions) -> Layer<'_> {
+    let experts = Experts { hidden: HIDDEN, intermediate: WIDTH, gate_up, down };
+    Layer { router, experts, top_k: 2, options }
+}
+
+#[test]
+fn every_layer_gradient_matches_finite_differences() {
+    let grad = wave(4 * HIDDEN, 4.0);
+    for scoring in [Scoring::Softmax, Scoring::Sigmoid] {
+        for renormalize in [false, true] {
+            let options = WeightOptions { scoring, renormalize, scale: 2.5 };
+            let loss_after_step = |tensor: usize, index: usize, step: f64| -> f64 {
+                let mut moved = parameters();
+                moved[tensor][index] += step;
+                let output = layer(&moved, options).forward(&moved[0], &IDS);
+                output.iter().zip(&grad).map(|(y, g)| y * g).sum()
+            };
+            let parameters = parameters();
+            let all = layer(&parameters, options).backward(&parameters[0], &IDS, &grad);
+            for (tensor, analytic) in
+                [all.tokens, all.router, all.gate_up, all.down].iter().enumerate()
+            {
+                let numeric: Vec<f64> = (0..analytic.len())
+                    .map(|i| {
+                        (loss_after_step(tensor, i, 1e-5) - loss_after_step(tensor, i, -1e-5))
+                            / 2e-5
+                    })
+                    .collect();
+                assert!(numeric.iter().any(|x| x.abs() > 0.01), "tensor {tensor} has no gradient");
+                let error = relative_error(analytic, &numeric);
+                assert!(error < 1e-8, "tensor {tensor} with {options:?} is off by {error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_units_gradients_are_slices_of_the_whole() {
+    let (parameters, grad) = (parameters(), wave(4 * HIDDEN, 4.0));
+    let layer = layer(&parameters, WeightOptions::softmax(true));
+    let all = layer.backward(&parameters[0], &IDS, &grad);
+    let unit = layer.unit_gradients(&parameters[0], &IDS, &grad, 1, 2);
+    let gate_up_row = |row: usize| &all.gate_up[(2 * WIDTH + row) * HIDDEN..][..HIDDEN];
+    let down_column: Vec<f64> = (0..HIDDEN).map(|h| all.down[(HIDDEN + h) * WIDTH + 2]).collect();
+    assert_eq!(unit.gate, gate_up_row(2));
+    assert_eq!(unit.up, gate_up_row(WIDTH + 2));
+    assert_eq!(unit.down, down_column);
+}
