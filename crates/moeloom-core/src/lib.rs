@@ -1,1 +1,26 @@
 //! Tensors, devices and errors for the moeloom mixture-of-experts kernels.
+//!
+//! A [`Tensor`] is a strided view of shared memory on a [`Device`]. Clones and views alias, so
+//! every access takes a lease on the bytes it spans: a write that overlaps another access in
+//! progress is an [`Error::InUse`], never a data race.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod device;
+mod dtype;
+mod error;
+mod host_memory;
+mod shape;
+mod storage;
+mod tensor;
+mod tuning;
+mod workspace;
+
+pub use device::{Backend, Device};
+pub use dtype::{DType, Element, Real};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use shape::{MAX_DIMENSION, Shape};
+pub use tensor::{HostSlice, HostSliceMut, Tensor};
+pub use tuning::{CpuIsa, GemmPath, Tuning};
+pub use workspace::{Carver, Workspace};
