@@ -1,0 +1,62 @@
+//! The preconditions that keep kernels inside their tensors.
+//!
+//! `moeloom-ops` checks and normalises what users pass. These checks make the entry points sound
+//! for any other caller.
+
+use moeloom_core::{DType, Error, Result, Tensor};
+
+/// Has this dtype and shape, with any strides.
+pub(crate) fn shaped(
+    name: &'static str,
+    tensor: &Tensor,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    if tensor.dtype() != dtype {
+        return Err(Error::dtype(name, dtype, tensor.dtype()));
+    }
+    if tensor.shape()[..] != *shape {
+        return Err(Error::shape(name, format!("{shape:?}"), tensor.shape()));
+    }
+    Ok(())
+}
+
+/// Has this dtype and shape, and is dense along its last dimension.
+pub(crate) fn rows(
+    name: &'static str,
+    tensor: &Tensor,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    shaped(name, tensor, dtype, shape)?;
+    layout(name, tensor, tensor.is_dense_along(shape.len() - 1), "dense rows")
+}
+
+/// Has this dtype and shape, and is contiguous.
+pub(crate) fn contiguous(
+    name: &'static str,
+    tensor: &Tensor,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    shaped(name, tensor, dtype, shape)?;
+    layout(name, tensor, tensor.is_contiguous(), "a contiguous tensor")
+}
+
+/// Is a floating-point matrix with dense rows. Returns its extents.
+pub(crate) fn float_rows(name: &'static str, tensor: &Tensor) -> Result<[usize; 2]> {
+    if !tensor.dtype().is_float() {
+        return Err(Error::dtype(name, "f32, f16 or bf16", tensor.dtype()));
+    }
+    let shape = tensor.dims(name)?;
+    rows(name, tensor, tensor.dtype(), &shape).map(|()| shape)
+}
+
+pub(crate) fn layout(
+    name: &'static str,
+    tensor: &Tensor,
+    holds: bool,
+    expected: &str,
+) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(name, expected, format!("{tensor:?}"))) }
+}
