@@ -1,7 +1,18 @@
 //! CPU kernels: rayon across cores, and SIMD chosen at run time.
+//!
+//! Kernels widen what they read to `f32`, compute, and round once as they store, so one body
+//! serves every dtype. No result depends on the number of threads.
 
+mod convert;
 pub(crate) mod copy;
 pub(crate) mod gemm;
+mod isa;
+mod lines;
+mod math;
 pub(crate) mod packing;
+mod parallel;
 pub(crate) mod routing;
 pub(crate) mod rows;
+mod selection;
+
+use isa::{Isa, vectorized};

@@ -1,0 +1,95 @@
+//! Matrix products. Each form names its operands and its epilogue, and shares everything else.
+//!
+//! [`schedule`] cuts a product into tasks, [`block`] runs one, [`pack`] lays out its operands and
+//! [`tile`] multiplies them. Every sum walks its depth in one order, so a row's bits depend on
+//! neither the batch, the threads nor the layout of the weights.
+
+mod block;
+mod operands;
+mod pack;
+mod schedule;
+mod swiglu;
+mod tile;
+
+use moeloom_core::{Result, Tuning};
+pub(crate) use swiglu::{swiglu, swiglu_backward, swiglu_backward_scratch};
+
+use self::{
+    block::{Arithmetic, Block},
+    operands::{Rows, Weights, group_rows, projections},
+    pack::Factor,
+    schedule::{Task, for_each_task},
+};
+use super::{Isa, lines::Output, vectorized};
+use crate::gemm::{Projection, WeightGradient};
+
+pub(crate) fn project(tuning: Tuning, job: Projection<'_>) -> Result<()> {
+    let isa = Isa::new(tuning);
+    let arithmetic = Arithmetic::new(isa, job.weights.dtype());
+    let more_weights = job.more_weights.unwrap_or(job.weights);
+    let (weights, more) =
+        (Weights::new(job.weights, more_weights)?, Weights::new(more_weights, job.weights)?);
+    let (input, output) = (Rows::new(job.input, job.packing)?, Output::new(job.output)?);
+    let slots =
+        job.packing.filter(|_| job.output_by_slot).map(|packing| packing.row_slots().host::<u32>());
+    let slots = slots.transpose()?;
+    let (join, depth) = (job.weights.shape()[2], job.input.values.shape()[1]);
+    let seam = if weights.along_depth { join } else { depth };
+
+    for_each_task(arithmetic, 1, projections(job.packing, job.input, output.width())?, &|task| {
+        let Task { group, rows, columns, .. } = task;
+        let weights_at = |column, depth: usize| match depth.checked_sub(join) {
+            None => weights.at(group, column, depth),
+            Some(depth) => more.at(group, column, depth),
+        };
+        let left = Factor { along_depth: true, at: &|row, depth| input.at(row, depth) };
+        let right = &[Factor { along_depth: weights.along_depth, at: &weights_at }];
+        let block =
+            Block { left, right, rows, columns: columns.clone(), depth: &[0..seam, seam..depth] };
+        block.multiply(arithmetic, &mut |row, sums| {
+            let row = slots.as_ref().map_or(row, |slots| slots[row] as usize);
+            // SAFETY: tasks do not overlap, and each row has a slot of its own.
+            let mut line = unsafe { output.part(row, columns.start, columns.len()) };
+            line.store(isa, &sums[..columns.len()]);
+        });
+    });
+    Ok(())
+}
+
+/// The CPU fills its cores by cutting the output, so a dense product has no partial sums.
+pub(crate) fn dense_partials(_: Tuning, _rows: usize, _shape: [usize; 2]) -> usize {
+    0
+}
+
+pub(crate) fn weight_gradient(tuning: Tuning, job: WeightGradient<'_>) -> Result<()> {
+    let isa = Isa::new(tuning);
+    let arithmetic = Arithmetic::new(isa, job.left.values.dtype());
+    let (left, right) = (Rows::new(job.left, job.packing)?, Rows::new(job.right, job.packing)?);
+    let (output, [_, height, width]) = (Output::new(job.output)?, job.output.dims("output")?);
+    let groups = group_rows(job.packing, job.left.values)?.into_iter().enumerate();
+    let wholes = groups
+        .filter(|(_, rows)| !(job.accumulate && rows.is_empty()))
+        .map(|(group, depth)| Task { group, rows: 0..height, columns: 0..width, depth });
+
+    for_each_task(arithmetic, 1, wholes, &|Task { group, rows, columns, depth }| {
+        let left = Factor { along_depth: false, at: &|column, row| left.at(row, column) };
+        let right = &[Factor { along_depth: false, at: &|column, row| right.at(row, column) }];
+        let block = Block { left, right, rows, columns: columns.clone(), depth: &[depth] };
+        block.multiply(arithmetic, &mut |row, sums| {
+            // SAFETY: tasks do not overlap.
+            let mut line =
+                unsafe { output.part(group * height + row, columns.start, columns.len()) };
+            if job.accumulate {
+                vectorized!(
+                    isa,
+                    for (total, sum) in line.as_slice::<f32>().iter_mut().zip(sums) {
+                        *total += *sum;
+                    }
+                )
+            } else {
+                line.store(isa, &sums[..columns.len()]);
+            }
+        });
+    });
+    Ok(())
+}

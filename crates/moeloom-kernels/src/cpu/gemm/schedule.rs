@@ -1,0 +1,94 @@
+//! Cuts a grouped product into tasks. No cut changes the bits of a sum.
+
+use std::{
+    cmp::Reverse,
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use rayon::prelude::*;
+
+use super::{
+    block::{Arithmetic, TRANSPOSED_ROWS},
+    tile::PANEL,
+};
+
+/// The packed right side of a task fills about half of a second-level cache: this many columns
+/// at a whole block of depth, and more at less.
+const COLUMNS: usize = 256;
+const MOST_COLUMNS: usize = 1024;
+const MOST_ROWS: usize = 1056;
+/// Enough that the last to finish keeps the others waiting only briefly.
+const TASKS_PER_THREAD: usize = 8;
+/// Multiply-adds that take about as long as a sleeping thread takes to wake.
+const WORTH_A_THREAD: usize = 1 << 22;
+/// Packing a right side costs about as much as multiplying it by this many rows.
+const PACKING_ROWS: usize = 16;
+
+/// Some of the output of one group.
+#[derive(Clone)]
+pub(super) struct Task {
+    pub group: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    pub depth: Range<usize>,
+}
+
+impl Task {
+    fn cost(&self) -> usize {
+        ((self.rows.len() + PACKING_ROWS) * self.columns.len())
+            .saturating_mul(self.depth.len() + PANEL)
+    }
+}
+
+/// Calls `run` on tasks that cover each of `wholes` once. Their columns start on a [`PANEL`].
+///
+/// `sides` is the number of right sides.
+pub(super) fn for_each_task(
+    arithmetic: Arithmetic,
+    sides: usize,
+    wholes: impl Iterator<Item = Task>,
+    run: &(dyn Fn(Task) + Sync),
+) {
+    let mut wholes: Vec<Task> =
+        wholes.filter(|task| !task.rows.is_empty() && !task.columns.is_empty()).collect();
+    let cost = wholes.iter().map(Task::cost).fold(0, usize::saturating_add);
+    let threads = (cost / WORTH_A_THREAD * sides).clamp(1, rayon::current_num_threads());
+    let share = if threads == 1 { usize::MAX } else { cost / (threads * TASKS_PER_THREAD) };
+
+    // The longest go first, so that the short ones fill the gaps at the end.
+    wholes.sort_by_key(|task| Reverse(task.cost()));
+    let mut tasks = Vec::new();
+    for whole in &wholes {
+        let depth = whole.depth.len().clamp(1, arithmetic.block_depth());
+        let fitting =
+            (COLUMNS * arithmetic.block_depth() / depth).min(MOST_COLUMNS) / sides / PANEL * PANEL;
+        let panels = whole.columns.len().div_ceil(PANEL);
+        let wanted = whole.cost().div_ceil(share);
+        // Cutting columns repacks the left side and cutting rows the right, so the smaller is repacked.
+        let least_down = whole.rows.len().div_ceil(MOST_ROWS);
+        let balanced = (wanted * whole.columns.len() / whole.rows.len()).isqrt();
+        let across = balanced
+            .min(wanted.div_ceil(least_down))
+            .max(whole.columns.len().div_ceil(fitting))
+            .min(panels);
+        let down = wanted.div_ceil(across).max(least_down);
+        for rows in pieces(&whole.rows, down, TRANSPOSED_ROWS) {
+            let cuts = pieces(&whole.columns, across, PANEL);
+            tasks.extend(cuts.map(|columns| Task { rows: rows.clone(), columns, ..whole.clone() }));
+        }
+    }
+
+    let next = AtomicUsize::new(0);
+    (0..threads).into_par_iter().with_max_len(1).for_each(|_| {
+        while let Some(task) = tasks.get(next.fetch_add(1, Ordering::Relaxed)) {
+            run(task.clone());
+        }
+    });
+}
+
+/// At most `count` ranges that cover `whole`. All but the last are one multiple of `unit` long.
+fn pieces(whole: &Range<usize>, count: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+    let length = whole.len().div_ceil(count).next_multiple_of(unit);
+    whole.clone().step_by(length).map(move |start| start..whole.end.min(start + length))
+}

@@ -1,0 +1,267 @@
+//! Tensors as lines of elements, read as `f32` and written with rounding.
+
+use std::{marker::PhantomData, ptr, slice};
+
+use moeloom_core::{DType, Element, HostSlice, HostSliceMut, Result, Tensor};
+
+use super::{
+    Isa,
+    convert::{Format, with_format},
+    vectorized,
+};
+
+/// A borrowed tensor. Its *rows* lie along the last dimension, and are numbered in row-major order.
+pub(crate) struct Input<'a> {
+    tensor: &'a Tensor,
+    bytes: HostSlice<'a, u8>,
+}
+
+impl<'a> Input<'a> {
+    pub(crate) fn new(tensor: &'a Tensor) -> Result<Self> {
+        Ok(Self { tensor, bytes: tensor.host_bytes()? })
+    }
+
+    pub(crate) fn row(&self, row: usize) -> Line<'_> {
+        self.line_from(row_offset(self.tensor, row), row_stride(self.tensor))
+    }
+
+    /// The elements along `axis`, from the one at `index` on.
+    #[inline]
+    pub(crate) fn line<const RANK: usize>(&self, index: [usize; RANK], axis: usize) -> Line<'_> {
+        let strides = self.tensor.strides();
+        let offset = index.iter().zip(strides).map(|(index, stride)| index * stride).sum();
+        self.line_from(offset, if self.tensor.shape()[axis] == 1 { 1 } else { strides[axis] })
+    }
+
+    /// A whole row, widened.
+    pub(crate) fn row_values(&self, isa: Isa, row: usize) -> Vec<f32> {
+        let mut values = vec![0.0; row_width(self.tensor)];
+        self.row(row).load(isa, &mut values);
+        values
+    }
+
+    #[inline]
+    fn line_from(&self, offset: usize, stride: usize) -> Line<'_> {
+        Line { bytes: &self.bytes, dtype: self.tensor.dtype(), stride: 1 }.skip(offset).step(stride)
+    }
+}
+
+/// Evenly spaced elements. `bytes` runs from the first of them to the end of the tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Line<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+    stride: usize,
+}
+
+impl<'a> Line<'a> {
+    #[inline]
+    pub(crate) fn skip(self, count: usize) -> Self {
+        let bytes = self.bytes.get(count * self.stride * self.dtype.size()..);
+        Self { bytes: bytes.unwrap_or_default(), ..self }
+    }
+
+    #[inline]
+    fn step(self, step: usize) -> Self {
+        Self { stride: self.stride * step, ..self }
+    }
+
+    /// The bytes of the first `count` elements of a dense line.
+    #[inline]
+    pub(crate) fn dense_bytes(self, count: usize) -> &'a [u8] {
+        assert!(self.stride == 1 || count <= 1, "a dense line");
+        &self.bytes[..count * self.dtype.size()]
+    }
+
+    /// The first `values.len()` elements: in place if they are dense `f32`, or else in `values`.
+    pub(crate) fn widened<'b>(self, isa: Isa, values: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        if self.dtype == DType::F32 && self.stride == 1 && !values.is_empty() {
+            return bytemuck::cast_slice(self.dense_bytes(values.len()));
+        }
+        self.load(isa, values);
+        values
+    }
+
+    /// Fills `values` with the first elements.
+    pub(crate) fn load(self, isa: Isa, values: &mut [f32]) {
+        if values.is_empty() {
+            return;
+        }
+        with_format!(self.dtype, F => {
+            let source: &[<F as Format>::Bits] = bytemuck::cast_slice(self.bytes);
+            if self.stride == 1 {
+                let pairs = source[..values.len()].iter().zip(values);
+                vectorized!(isa, for (&bits, value) in pairs {
+                    *value = F::widen(bits);
+                })
+            } else {
+                for (index, value) in values.iter_mut().enumerate() {
+                    *value = F::widen(source[index * self.stride]);
+                }
+            }
+        })
+    }
+}
+
+/// A tensor borrowed for writing, whose rows threads can write side by side.
+pub(crate) struct Output<'a> {
+    tensor: &'a Tensor,
+    first: *mut u8,
+    _lease: HostSliceMut<'a, u8>,
+}
+
+// SAFETY: a shared reference gives access only through `part`, whose callers keep threads apart.
+unsafe impl Sync for Output<'_> {}
+
+impl<'a> Output<'a> {
+    pub(crate) fn new(tensor: &'a Tensor) -> Result<Self> {
+        let mut lease = tensor.host_bytes_mut()?;
+        Ok(Self { tensor, first: lease.as_mut_ptr(), _lease: lease })
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.tensor.elements().checked_div(self.width()).unwrap_or(0)
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        row_width(self.tensor)
+    }
+
+    /// `length` elements of `row`, from `start` on.
+    ///
+    /// # Safety
+    ///
+    /// No other [`LineMut`] may cover any of them while this one lives.
+    pub(crate) unsafe fn part(&self, row: usize, start: usize, length: usize) -> LineMut<'_> {
+        assert!(
+            length == 0
+                || (start + length <= self.width() && row * self.width() < self.tensor.elements())
+        );
+        let (dtype, stride) = (self.tensor.dtype(), row_stride(self.tensor));
+        let offset = if length == 0 { 0 } else { row_offset(self.tensor, row) + start * stride };
+        let first = self.first.wrapping_add(offset * dtype.size());
+        LineMut { first, length, dtype, stride, _output: PhantomData }
+    }
+}
+
+/// Sole access to `length` evenly spaced, aligned elements.
+pub(crate) struct LineMut<'a> {
+    first: *mut u8,
+    length: usize,
+    dtype: DType,
+    stride: usize,
+    _output: PhantomData<&'a mut [u8]>,
+}
+
+impl LineMut<'_> {
+    /// The elements from `count` on.
+    pub(crate) fn skip(&mut self, count: usize) -> LineMut<'_> {
+        let length = self.length.checked_sub(count).expect("a count inside the line");
+        LineMut { first: self.element(count), length, _output: PhantomData, ..*self }
+    }
+
+    /// A dense line as a slice.
+    pub(crate) fn as_slice<T: Element>(&mut self) -> &mut [T] {
+        assert_eq!(self.dtype, T::DTYPE);
+        self.dense()
+    }
+
+    /// Rounds `values` into the first elements.
+    pub(crate) fn store(&mut self, isa: Isa, values: &[f32]) {
+        assert!(values.len() <= self.length);
+        with_format!(self.dtype, F => if self.stride == 1 {
+            let pairs = self.dense::<<F as Format>::Bits>().iter_mut().zip(values);
+            vectorized!(isa, for (bits, &value) in pairs {
+                *bits = F::narrow(value);
+            })
+        } else {
+            for (index, &value) in values.iter().enumerate() {
+                // SAFETY: the element belongs to this line, and has the type of these bits.
+                unsafe { self.element(index).cast::<<F as Format>::Bits>().write(F::narrow(value)) };
+            }
+        })
+    }
+
+    /// Fills `values` with the first elements, for operators that work in place.
+    pub(crate) fn load(&mut self, isa: Isa, values: &mut [f32]) {
+        assert!(values.len() <= self.length);
+        let dtype = self.dtype;
+        if self.stride == 1 {
+            return Line { bytes: self.dense(), dtype, stride: 1 }.load(isa, values);
+        }
+        with_format!(dtype, F => for (index, value) in values.iter_mut().enumerate() {
+            // SAFETY: the element belongs to this line, and has the type of these bits.
+            *value = F::widen(unsafe { self.element(index).cast::<<F as Format>::Bits>().read() });
+        })
+    }
+
+    /// Copies the bits of a line of the same dtype.
+    pub(crate) fn copy_from(&mut self, source: Line<'_>) {
+        assert_eq!(self.dtype, source.dtype);
+        let length = self.length;
+        match self.dtype.size() {
+            _ if self.stride == 1 && source.stride == 1 => {
+                self.dense().copy_from_slice(source.dense_bytes(length));
+            }
+            1 => self.copy_strided::<1>(source),
+            2 => self.copy_strided::<2>(source),
+            4 => self.copy_strided::<4>(source),
+            _ => self.copy_strided::<8>(source),
+        }
+    }
+
+    /// Zeroes a dense line.
+    pub(crate) fn zero(&mut self) {
+        self.dense().fill(0u8);
+    }
+
+    fn copy_strided<const SIZE: usize>(&mut self, source: Line<'_>) {
+        assert_eq!(SIZE, self.dtype.size());
+        let (elements, _) = source.bytes.as_chunks::<SIZE>();
+        for index in 0..self.length {
+            // SAFETY: the element belongs to this line, and has `SIZE` bytes.
+            unsafe { ptr::write(self.element(index).cast(), elements[index * source.stride]) };
+        }
+    }
+
+    fn element(&self, index: usize) -> *mut u8 {
+        self.first.wrapping_add(index * self.stride * self.dtype.size())
+    }
+
+    #[inline]
+    fn dense<T: bytemuck::Pod>(&mut self) -> &mut [T] {
+        assert!(self.stride == 1, "a dense line");
+        if self.length == 0 {
+            return &mut [];
+        }
+        // SAFETY: with no gaps between the elements, all of these bytes belong to this line.
+        let bytes =
+            unsafe { slice::from_raw_parts_mut(self.first, self.length * self.dtype.size()) };
+        bytemuck::cast_slice_mut(bytes)
+    }
+}
+
+#[inline]
+fn row_width(tensor: &Tensor) -> usize {
+    tensor.shape().last().copied().unwrap_or(1)
+}
+
+/// The step between a row's elements.
+#[inline]
+fn row_stride(tensor: &Tensor) -> usize {
+    if row_width(tensor) <= 1 { 1 } else { tensor.strides()[tensor.shape().len() - 1] }
+}
+
+#[inline]
+fn row_offset(tensor: &Tensor, mut row: usize) -> usize {
+    let (shape, strides) = (tensor.shape(), tensor.strides());
+    let mut offset = 0;
+    for axis in (1..shape.len().saturating_sub(1)).rev() {
+        offset += row % shape[axis] * strides[axis];
+        row /= shape[axis];
+    }
+    offset + row * strides.first().unwrap_or(&0)
+}

@@ -1,0 +1,48 @@
+//! Spreading work over the rayon pool, when there is enough of it.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::lines::{LineMut, Output};
+
+/// The elements that take about as long to stream as a sleeping thread takes to wake.
+const WORTH_A_THREAD: usize = 1 << 17;
+/// Several pieces for each thread even out threads that start late or run slowly.
+const PIECES_PER_THREAD: usize = 16;
+
+/// Runs `task` on ranges that cover `0..items` once. An item is worth `cost` streamed elements.
+pub(crate) fn for_each_range(items: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+    let worthwhile = items.saturating_mul(cost) / WORTH_A_THREAD;
+    if items < 2 || worthwhile < 2 {
+        return if items > 0 {
+            task(0..items)
+        };
+    }
+    let pieces = (2 * worthwhile).min(PIECES_PER_THREAD * rayon::current_num_threads());
+    let size = items.div_ceil(pieces);
+    (0..items.div_ceil(size))
+        .into_par_iter()
+        .with_max_len(1)
+        .for_each(|piece| task(piece * size..items.min((piece + 1) * size)));
+}
+
+/// Calls `task` with each row's number, that row of each output, and `scratch` floats.
+///
+/// The first output gives the number of rows.
+pub(crate) fn for_each_row<const N: usize>(
+    outputs: [Output<'_>; N],
+    cost: usize,
+    scratch: usize,
+    task: impl Fn(usize, [LineMut<'_>; N], &mut [f32]) + Sync,
+) {
+    for_each_range(outputs[0].rows(), cost, &|rows| {
+        let mut scratch = vec![0.0; scratch];
+        for row in rows {
+            // SAFETY: this call owns the outputs, and visits each row once.
+            let lines =
+                outputs.each_ref().map(|output| unsafe { output.part(row, 0, output.width()) });
+            task(row, lines, &mut scratch);
+        }
+    });
+}
