@@ -1,11 +1,7 @@
 // Warp-level tensor-core products and their fragment loads (sm_80 and later).
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
+#include "element.cuh"
 #include "shared_memory.cuh"
 
 namespace moeloom {
@@ -43,16 +39,7 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
 #undef MOELOOM_MMA
 }
 
-// Two values rounded to T, `low` in the low half.
-template <typename T>
-__device__ __forceinline__ uint32_t round_pair(float low, float high) {
-  uint32_t bits;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-  }
-  return bits;
-}
+// Which dimension of an operand is dense: the one summed over, or the other.
+enum class Major { kDepth, kExtent };
 
 }  // namespace moeloom

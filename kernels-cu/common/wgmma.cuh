@@ -9,9 +9,6 @@ namespace moeloom {
 constexpr uint32_t kBoxSide = 64;
 constexpr uint32_t kBoxBytes = kBoxSide * 128;
 
-// Which dimension of an operand is dense: the one summed over, or the other.
-enum class Major { kDepth, kExtent };
-
 // Describes the operand at `address`. A depth-major one is rows of 64 steps of the sum. An
 // extent-major one is a row for each step, in one box for every 64 of its extent.
 __device__ __forceinline__ uint64_t operand_descriptor(uint32_t address) {

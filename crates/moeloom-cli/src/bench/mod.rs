@@ -1,0 +1,68 @@
+//! `moeloom bench`: times operators.
+
+mod harness;
+
+use anyhow::{Result, bail};
+use moeloom_core::{GemmPath, Tuning};
+
+use self::harness::Bench;
+use crate::options::Target;
+
+/// An operator's name, and the function that times it on every shape and token count asked for.
+type Operator = (&'static str, fn(&mut Bench) -> Result<()>);
+
+const OPERATORS: &[&[Operator]] = &[];
+const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
+
+/// Time operators
+#[derive(clap::Args)]
+pub struct Args {
+    /// The operators to time [default: moe-infer moe-train]
+    #[arg(value_name = "OP", value_parser = operators().map(|(name, _)| name).collect::<Vec<_>>())]
+    operators: Vec<String>,
+    #[command(flatten)]
+    target: Target,
+    /// The sizes: for the layer's operators a name or H,I,E,K. May be repeated
+    #[arg(long = "shape", value_name = "SHAPE")]
+    shapes: Vec<String>,
+    /// The token counts, such as 1,64,2048
+    #[arg(long, value_delimiter = ',')]
+    tokens: Vec<usize>,
+    /// Route unevenly: the busiest expert gets 4 times the mean load, and some get nothing
+    #[arg(long)]
+    skewed: bool,
+    /// Use the GPU kernels for cards other than Hopper
+    #[arg(long)]
+    portable: bool,
+    /// Also time each GPU kernel of a step on its own
+    #[arg(long)]
+    kernels: bool,
+    /// Print a JSON object on each line
+    #[arg(long)]
+    json: bool,
+}
+
+fn operators() -> impl Iterator<Item = Operator> {
+    OPERATORS.iter().copied().flatten().copied()
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<()> {
+    let gemm_path = if args.portable { GemmPath::Portable } else { GemmPath::Auto };
+    let device = args.target.device()?.with_tuning(Tuning { gemm_path, ..Tuning::default() });
+    if device.is_cpu() && (args.portable || args.kernels) {
+        bail!("--portable and --kernels need a GPU, and the device is the CPU");
+    }
+    let names = match &args.operators[..] {
+        [] => DEFAULT_OPERATORS.map(String::from).into(),
+        names => names.to_vec(),
+    };
+    let mut bench = Bench::new(args, device);
+    for name in names {
+        if let Some((name, time)) = operators().find(|operator| operator.0 == name) {
+            bench.operator = name;
+            time(&mut bench)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Which GEMM kernel and tile a product gets: a pure function of its shape and the device.
+
+use moeloom_core::GemmPath;
+
+use super::{
+    knob,
+    product::{Epilogue, Form, Product, Stack},
+};
+
+/// One block's tile in the Hopper kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct HopperTile {
+    /// The extent along wgmma's M: 128 or 256.
+    pub(super) features: usize,
+    /// The most along N.
+    pub(super) rows: usize,
+    /// Whether two blocks share the loads of their wide operand.
+    pub(super) paired: bool,
+    /// The rows in one TMA copy of a projection's input: a power of two that divides `rows`.
+    pub(super) box_rows: usize,
+    /// The boxes through which each warpgroup stores, or `None` for an epilogue warpgroup.
+    pub(super) store_boxes: Option<usize>,
+}
+
+/// The most rows beside an epilogue warpgroup or a gather. It is over 128 so that groups of a
+/// little over a power of two do not need another tile.
+const FUSED_ROWS: usize = 144;
+const PLAIN_ROWS: usize = 256;
+
+impl HopperTile {
+    /// The most rows of the kernel that runs this tile.
+    pub(super) fn kernel_rows(&self) -> usize {
+        if self.store_boxes.is_some() { PLAIN_ROWS } else { FUSED_ROWS }
+    }
+}
+
+/// Whether TMA and 16-byte accesses can reach everything.
+fn suits_hopper(product: &Product) -> bool {
+    let coordinate = 1..i32::MAX as usize - 1024;
+    let reachable = |stack: &Stack| {
+        stack.extents.iter().all(|extent| coordinate.contains(extent))
+            && coordinate.contains(&stack.strides[0])
+            && (1..1 << 39).contains(&stack.strides[1])
+    };
+    let output = product.output;
+    let writable = if output.kind.writes_f32() {
+        output.row_slots == 0
+    } else {
+        output.aligned != 0 && output.row_stride < 1 << 31 && output.group_stride < 1 << 39
+    };
+    product.dtype.size() == 2
+        && product.alignment() == 16
+        && coordinate.contains(&product.groups.rows)
+        && product.operands().iter().all(reachable)
+        && writable
+}
+
+/// The Hopper tile for a product, or `None` for the portable kernel.
+pub(super) fn choose(
+    product: &Product,
+    is_hopper: bool,
+    multiprocessors: usize,
+    path: GemmPath,
+) -> Option<HopperTile> {
+    if !is_hopper || path == GemmPath::Portable || !suits_hopper(product) {
+        return None;
+    }
+    let can_pair = multiprocessors > 1;
+    let mean_rows = product.groups.rows.div_ceil(product.groups.count);
+    // Long sums want a fourth stage; short ones want room to stage the whole tile at once.
+    let store_boxes = |depth: usize| Some(knob("BOXES", if depth > 512 { 2 } else { 4 }));
+    let Form::Projection { depths, .. } = product.form else {
+        let paired = can_pair && knob("PAIR", 1) == 1;
+        return Some(HopperTile {
+            features: 128,
+            rows: PLAIN_ROWS,
+            paired,
+            box_rows: 64,
+            store_boxes: store_boxes(mean_rows),
+        });
+    };
+
+    let (kind, gathers) = (product.output.kind, product.groups.row_tokens != 0);
+    let is_plain = !gathers && product.output.row_slots == 0 && kind != Epilogue::SwiGlu;
+    let weight_rows =
+        if kind == Epilogue::SwiGlu { 2 * product.features } else { product.features };
+    let busy_groups = product.groups.count.min(product.groups.rows);
+    let pair_tiles = busy_groups * mean_rows.div_ceil(256) * weight_rows.div_ceil(256);
+    let is_large = mean_rows > 112 && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
+    let (features, rows) = match path {
+        GemmPath::Hopper { features, rows } => {
+            (if features > 128 { 256 } else { 128 }, rows.into())
+        }
+        _ if is_large && is_plain => (128, PLAIN_ROWS),
+        _ if is_large => (256, FUSED_ROWS),
+        // Few rows stream the weights, and shorter tiles leave room for more stages of them.
+        _ if product.groups.count > 1 => (128, (2 * mean_rows).clamp(32, FUSED_ROWS)),
+        _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors)),
+    };
+    let (features, rows) = (knob("F", features), knob("ROWS", rows));
+    let stores_itself = is_plain && features == 128 && rows > FUSED_ROWS;
+    let step = if features == 128 && rows > 8 { 16 } else { 8 };
+    let rows =
+        rows.next_multiple_of(step).clamp(8, if stores_itself { PLAIN_ROWS } else { FUSED_ROWS });
+    let shares_wide_side = features == 256 || stores_itself;
+    Some(HopperTile {
+        features,
+        rows,
+        paired: can_pair && shares_wide_side && knob("PAIR", 1) == 1,
+        box_rows: (1 << rows.trailing_zeros())
+            .min(mean_rows.next_power_of_two().clamp(8, knob("BOXROWS", 64))),
+        store_boxes: store_boxes(depths[0] + depths[1]).filter(|_| stores_itself),
+    })
+}
+
+/// Into how many parts to cut the sum of a dense gradient so that it fills the card; 0 for none.
+pub(super) fn dense_partials(rows: usize, [n, k]: [usize; 2], multiprocessors: usize) -> usize {
+    let blocks = 2 * n.div_ceil(256) * k.div_ceil(256);
+    match (multiprocessors / blocks.max(1)).min(rows / 256) {
+        0 | 1 => 0,
+        parts => parts,
+    }
+}

@@ -1,0 +1,151 @@
+//! Launches the GEMM of `kernels-cu/gemm/hopper_kernel.cuh`.
+
+use moeloom_core::{
+    DType, Error, Result,
+    cuda::{Image, Launch, TensorMap},
+};
+
+use super::{
+    choice::HopperTile,
+    knob,
+    product::{Epilogue, Form, Output, Product, Stack, Tiling},
+};
+use crate::cuda::Gpu;
+
+static F16: Image = image!("gemm/hopper_f16");
+static BF16: Image = image!("gemm/hopper_bf16");
+
+const SHARED_MEMORY: usize = 227 << 10;
+const CONTROL_BYTES: usize = 3 << 10;
+const MAX_STAGES: usize = 12;
+/// The side of a TMA box, and the length of the sum in a stage.
+const BOX: usize = 64;
+const BOX_BYTES: usize = 2 * BOX * BOX;
+
+#[repr(C)]
+struct Params {
+    m_maps: [TensorMap; 2],
+    n_map: TensorMap,
+    output_map: TensorMap,
+    tiling: Tiling,
+    output: Output,
+    row_tokens: u64,
+    gathered: u64,
+    counters: u64,
+    gathered_pitch: u32,
+    depths: [u32; 2],
+    box_rows: u32,
+    paired: u32,
+    stages: u32,
+    stage_bytes: u32,
+    staging_bytes: u32,
+    knobs: [u32; 4],
+}
+
+fn boxes(gpu: Gpu<'_>, stack: Stack, lines: usize) -> Result<TensorMap> {
+    gpu.tensor_map(stack.address, stack.extents, stack.strides, [BOX, lines, 1])
+}
+
+/// Addresses a matrix's lines by the sum of two coordinates. The first has the extent of one box,
+/// so that moving it clips the box at any line.
+fn ragged_boxes(gpu: Gpu<'_>, matrix: Stack) -> Result<TensorMap> {
+    let Stack { address, extents: [width, lines, _], strides: [stride, _] } = matrix;
+    boxes(gpu, Stack { address, extents: [width, BOX, lines + 1], strides: [stride; 2] }, BOX)
+}
+
+fn output_map(gpu: Gpu<'_>, product: &Product) -> Result<TensorMap> {
+    let Output { values, row_stride, group_stride, .. } = product.output;
+    let strides = [row_stride as usize, group_stride as usize];
+    match product.gradient_rows() {
+        Some(rows) => {
+            let strides = if product.groups.count > 1 { strides } else { [strides[0]; 2] };
+            let extents = [product.features, rows, product.groups.count];
+            boxes(gpu, Stack { address: values, extents, strides }, BOX)
+        }
+        // A store cannot start below coordinate 0, so the map starts a box early instead.
+        None => {
+            let address = values.wrapping_sub(2 * BOX as u64 * row_stride);
+            ragged_boxes(
+                gpu,
+                Stack { address, extents: [product.features, product.groups.rows, 1], strides },
+            )
+        }
+    }
+}
+
+pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Result<()> {
+    let gathers = product.groups.row_tokens != 0;
+    let unless_gathered =
+        |map: &dyn Fn() -> Result<TensorMap>| if gathers { Ok(TensorMap::UNUSED) } else { map() };
+    let team = if tile.paired { 2 } else { 1 };
+    // A pair doubles the side of the tile that it does not share.
+    let (mut name, mut team_tile) = (String::new(), [tile.rows, team * tile.features]);
+    let (m_maps, n_map, gathered, depths) = match product.form {
+        Form::Projection { input, weights, transposed, depths } => {
+            let (form, most) =
+                (if transposed { "project_transposed" } else { "project" }, tile.kernel_rows());
+            name += &format!("{form}_{}x{most}", tile.features);
+            if tile.features == 256 {
+                team_tile = [team * tile.rows, tile.features];
+            }
+            let first = boxes(gpu, weights[0], BOX)?;
+            let has_second = depths[1] > 0 || product.output.kind == Epilogue::SwiGlu;
+            let second = if has_second { boxes(gpu, weights[1], BOX)? } else { first };
+            ([first, second], unless_gathered(&|| boxes(gpu, input, tile.box_rows))?, input, depths)
+        }
+        Form::Gradient { left, right, gathers_right } => {
+            let (on_m, on_n) = if gathers && !gathers_right {
+                name += "gradient_left";
+                team_tile.reverse();
+                (left, right)
+            } else {
+                name += "gradient_right";
+                (right, left)
+            };
+            let m_map = unless_gathered(&|| ragged_boxes(gpu, on_m))?;
+            ([m_map; 2], ragged_boxes(gpu, on_n)?, on_m, [0; 2])
+        }
+    };
+
+    let writes_f32 = product.output.kind.writes_f32();
+    let staging_bytes = match (writes_f32, tile.store_boxes) {
+        (true, _) => 0,
+        (false, Some(boxes)) => 2 * boxes * BOX_BYTES,
+        (false, None) => 2 * tile.features * tile.rows.next_multiple_of(16),
+    };
+    let stage_bytes = 2 * BOX * (tile.features + tile.rows);
+    let stages = ((SHARED_MEMORY - CONTROL_BYTES - staging_bytes) / stage_bytes)
+        .min(knob("STAGES", MAX_STAGES));
+    let (tiling, tiles) = product.tiling(team_tile, knob("BAND", 16 / team));
+    Error::check_limit("a product's number of tiles", tiles as u128, i32::MAX as usize)?;
+    let stores_boxes = tile.store_boxes.is_some() && !writes_f32;
+    let params = Params {
+        m_maps,
+        n_map,
+        output_map: if stores_boxes { output_map(gpu, product)? } else { TensorMap::UNUSED },
+        tiling,
+        output: product.output,
+        row_tokens: product.groups.row_tokens,
+        gathered: gathered.address,
+        counters: gpu.sync_words(),
+        gathered_pitch: 2 * gathered.strides[0] as u32,
+        depths: depths.map(|depth| depth as u32),
+        box_rows: tile.box_rows as u32,
+        paired: tile.paired.into(),
+        stages: stages as u32,
+        stage_bytes: stage_bytes as u32,
+        staging_bytes: staging_bytes as u32,
+        knobs: [knob("PREFETCH", 0), knob("BRIEF", 0), knob("FENCE", 0), knob("X", 0)]
+            .map(|k| k as u32),
+    };
+    let launch = Launch {
+        grid: [team * tiles.min(gpu.multiprocessors() / team), 1, 1],
+        threads: if tile.store_boxes.is_some() { 384 } else { 512 },
+        shared_memory: stages * stage_bytes + staging_bytes + CONTROL_BYTES,
+        cluster: team,
+    };
+    let image = if product.dtype == DType::F16 { &F16 } else { &BF16 };
+    // SAFETY: the entry point checked the shapes, and `choice` the alignment and the tile. TMA clips
+    // to the maps' extents, the indices are a packing's, and the epilogue masks by the tiling.
+    unsafe { gpu.launch(image, &format!("{name}_{}", product.dtype), launch, &params) }
+}
