@@ -50,6 +50,9 @@ pub struct GroupedRule<'a> {
 pub fn check_limits(experts: usize, top_k: usize) -> Result<()> {
     Error::check_limit("the number of experts", experts as u128, MAX_EXPERTS)?;
     Error::check_limit("top_k", top_k as u128, MAX_TOP_K)?;
+    if experts == 0 {
+        return Err(Error::invalid("experts", "at least 1", 0));
+    }
     if top_k == 0 { Err(Error::invalid("top_k", "at least 1", 0)) } else { Ok(()) }
 }
 
