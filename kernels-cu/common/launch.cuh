@@ -6,13 +6,26 @@
 namespace moeloom {
 
 // From sm_90 on, a kernel may start while its predecessor still runs. This waits until the
-// predecessor's writes are visible, then lets the successor start. Call it before any access to
-// global memory, and in at least one thread that runs to the end of the kernel.
-__device__ __forceinline__ void wait_for_inputs() {
+// predecessor's writes are visible. Call it before any access to global memory, and in at least
+// one thread that runs to the end of the kernel.
+__device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start. Call it only after wait_for_predecessor: a kernel that has started
+// can then rely on the work before its predecessor being complete.
+__device__ __forceinline__ void release_successor() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// How most kernels begin.
+__device__ __forceinline__ void wait_for_inputs() {
+  wait_for_predecessor();
+  release_successor();
 }
 
 __device__ __forceinline__ uint64_t grid_thread_index() {

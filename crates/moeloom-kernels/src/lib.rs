@@ -24,6 +24,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod expect;
+pub mod few_tokens;
 pub mod gemm;
 pub mod packing;
 pub mod routing;

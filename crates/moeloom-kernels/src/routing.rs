@@ -65,7 +65,7 @@ fn check_slots(logits: &Tensor, per_slot: &Tensor) -> Result<[usize; 3]> {
     Ok([tokens, experts, top_k])
 }
 
-fn check_choosable(top_k: usize, candidates: usize) -> Result<()> {
+pub(crate) fn check_choosable(top_k: usize, candidates: usize) -> Result<()> {
     if top_k <= candidates {
         return Ok(());
     }

@@ -16,6 +16,7 @@ macro_rules! image {
 }
 
 pub(crate) mod copy;
+pub(crate) mod few_tokens;
 pub(crate) mod gemm;
 pub(crate) mod packing;
 pub(crate) mod routing;

@@ -1,0 +1,141 @@
+//! Launches the kernels of `kernels-cu/few_tokens`.
+
+use moeloom_core::{
+    Carver, DType, GemmPath, Result, Tensor,
+    cuda::{Access, Image, Launch},
+};
+
+use super::{Gpu, gemm::knob};
+use crate::few_tokens::{FewTokens, Routing, Sizes};
+
+static IMAGE: Image = image!("few_tokens/layer");
+
+const MAX_TOKENS: usize = 16;
+const MAX_SLOTS: usize = 128;
+const SLOTS_PER_JOB: usize = 3;
+/// Keeps byte offsets within a row, and across the activations, in 32 bits.
+const MAX_WIDTH: usize = 1 << 20;
+/// Covers the kernels' static shared memory.
+const RESERVED_BYTES: usize = 8 << 10;
+
+#[derive(Default)]
+#[repr(C)]
+struct Weights {
+    data: u64,
+    pitch: u64,
+    expert_pitch: u64,
+}
+
+#[repr(C)]
+struct Params {
+    router: Weights,
+    gate: Weights,
+    up: Weights,
+    down: Weights,
+    tokens: u64,
+    token_pitch: u64,
+    logits: u64,
+    ids: u64,
+    weights: u64,
+    activations: u64,
+    output: u64,
+    output_stride: u64,
+    token_count: u32,
+    hidden: u32,
+    width: u32,
+    experts: u32,
+    top_k: u32,
+    renormalize: u32,
+    input_rows: u32,
+    knob: u32,
+}
+
+/// Whether every row is dense and made of whole, aligned 16-byte chunks.
+fn has_aligned_rows(tensor: &Tensor) -> bool {
+    let last = tensor.shape().len() - 1;
+    let steps_evenly =
+        |axis: usize| tensor.shape()[axis] == 1 || tensor.strides()[axis].is_multiple_of(8);
+    tensor.address().is_multiple_of(16)
+        && tensor.is_dense_along(last)
+        && (8..=MAX_WIDTH).contains(&tensor.shape()[last])
+        && tensor.shape()[last].is_multiple_of(8)
+        && (0..last).all(steps_evenly)
+}
+
+fn read_weights<'a>(access: &mut Access<'a>, weights: &'a Tensor) -> Result<Weights> {
+    let pitch = |axis: usize| (weights.strides()[axis] as u64).wrapping_mul(2);
+    let pitch_of_rows = pitch(weights.shape().len() - 2);
+    Ok(Weights { data: access.read(weights)?, pitch: pitch_of_rows, expert_pitch: pitch(0) })
+}
+
+pub(crate) fn try_run(
+    gpu: Gpu<'_>,
+    job: &FewTokens<'_>,
+    sizes: Sizes,
+    carver: &mut Carver<'_>,
+) -> Result<bool> {
+    let Sizes { tokens, hidden, width, experts, top_k } = sizes;
+    let (dtype, slots) = (job.tokens.dtype(), tokens * top_k);
+    let (router, renormalize, given) = match job.routing {
+        Routing::Router { weights, renormalize, .. } => (Some(weights), renormalize, None),
+        Routing::Given { ids, weights } => (None, false, Some((ids, weights))),
+    };
+    let applies = gpu.tuning.gemm_path == GemmPath::Auto
+        && dtype.size() == 2
+        && experts > 0
+        && (1..=knob("FEW", MAX_TOKENS)).contains(&tokens)
+        && slots <= MAX_SLOTS
+        && [job.tokens, job.gate, job.up, job.down].into_iter().chain(router).all(has_aligned_rows);
+    if !applies {
+        return Ok(false);
+    }
+
+    let logits = router.map(|_| carver.take(&[tokens, experts], DType::F32)).transpose()?;
+    let activations = carver.take(&[slots, width], dtype)?;
+    let input_rows = tokens.min(SLOTS_PER_JOB);
+    let access = &mut Access::new(gpu.cuda);
+    let params = Params {
+        router: router.map(|router| read_weights(access, router)).transpose()?.unwrap_or_default(),
+        gate: read_weights(access, job.gate)?,
+        up: read_weights(access, job.up)?,
+        down: read_weights(access, job.down)?,
+        tokens: access.read(job.tokens)?,
+        token_pitch: (job.tokens.strides()[0] as u64).wrapping_mul(2),
+        logits: access.write_optional(logits.as_ref())?,
+        ids: access.read_optional(given.map(|given| given.0))?,
+        weights: access.read_optional(given.map(|given| given.1))?,
+        activations: access.write(&activations)?,
+        output: access.write(job.output)?,
+        output_stride: job.output.strides()[0] as u64,
+        token_count: tokens as u32,
+        hidden: hidden as u32,
+        width: width as u32,
+        experts: experts as u32,
+        top_k: top_k as u32,
+        renormalize: renormalize.into(),
+        input_rows: input_rows as u32,
+        knob: knob("FEWX", 0) as u32,
+    };
+
+    let stage_bytes = (16 + input_rows) * 256;
+    let most_jobs = slots.min((slots + experts * (input_rows - 1)) / input_rows);
+    let down_fits = (gpu.properties().shared_memory - RESERVED_BYTES) / (3 * stage_bytes);
+    let down_warps = most_jobs.min(down_fits).clamp(MAX_SLOTS / 32, 8);
+    let launches = [
+        (
+            "router",
+            [if router.is_some() { experts.div_ceil(8) } else { 0 }, 1, 1],
+            8,
+            (8 + tokens) * 4096,
+        ),
+        ("swiglu", [width.div_ceil(32), most_jobs, 1], 4, 4 * 5 * stage_bytes),
+        ("down", [hidden.div_ceil(16), 1, 1], down_warps, down_warps * 3 * stage_bytes),
+    ];
+    for (name, grid, warps, shared_memory) in launches {
+        let launch = Launch { grid, threads: 32 * warps, shared_memory, cluster: 1 };
+        // SAFETY: the shapes and the alignment are checked, the slots fit the job list, and the
+        // kernels skip ids that are not below `experts`.
+        unsafe { gpu.launch(&IMAGE, &format!("few_{name}_{dtype}"), launch, &params)? };
+    }
+    Ok(true)
+}

@@ -1,0 +1,97 @@
+//! The whole forward pass for a few tokens on a GPU, with the bits of the general kernels.
+//!
+//! At this size launches and their latencies cost as much as reading the weights, so this path has
+//! no sort and no separate sum.
+
+use moeloom_core::{Carver, DType, Result, Tensor};
+
+use crate::expect;
+
+/// How the tokens find their experts.
+#[derive(Clone, Copy, Debug)]
+pub enum Routing<'a> {
+    /// By softmax top-k over the f32 logits that this router gives.
+    Router {
+        /// Rows `[E,H]`.
+        weights: &'a Tensor,
+        /// k.
+        top_k: usize,
+        /// Divides the weights by their sum.
+        renormalize: bool,
+    },
+    /// As in a plan. An id of E or more has no expert.
+    Given {
+        /// Contiguous u32 `[T,k]`.
+        ids: &'a Tensor,
+        /// Contiguous f32 `[T,k]`.
+        weights: &'a Tensor,
+    },
+}
+
+/// SwiGLU experts and the weighted sum of their outputs.
+#[derive(Clone, Copy, Debug)]
+pub struct FewTokens<'a> {
+    /// Rows `[T,H]`.
+    pub tokens: &'a Tensor,
+    /// How they find their experts.
+    pub routing: Routing<'a>,
+    /// `[E,I,H]`.
+    pub gate: &'a Tensor,
+    /// `[E,I,H]`.
+    pub up: &'a Tensor,
+    /// `[E,H,I]`.
+    pub down: &'a Tensor,
+    /// Output, rows `[T,H]`.
+    pub output: &'a Tensor,
+}
+
+/// The sizes of a checked [`FewTokens`].
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) struct Sizes {
+    pub(crate) tokens: usize,
+    pub(crate) hidden: usize,
+    pub(crate) width: usize,
+    pub(crate) experts: usize,
+    pub(crate) top_k: usize,
+}
+
+impl FewTokens<'_> {
+    fn check(&self) -> Result<Sizes> {
+        let (dtype, [tokens, hidden]) =
+            (self.tokens.dtype(), expect::float_rows("tokens", self.tokens)?);
+        let [experts, width, _] = self.gate.dims("gate")?;
+        expect::shaped("gate", self.gate, dtype, &[experts, width, hidden])?;
+        expect::shaped("up", self.up, dtype, &[experts, width, hidden])?;
+        expect::shaped("down", self.down, dtype, &[experts, hidden, width])?;
+        expect::rows("output", self.output, dtype, &[tokens, hidden])?;
+        let top_k = match self.routing {
+            Routing::Router { weights, top_k, .. } => {
+                expect::shaped("router", weights, dtype, &[experts, hidden])?;
+                crate::routing::check_choosable(top_k, experts).map(|()| top_k)?
+            }
+            Routing::Given { ids, weights } => {
+                let [_, top_k] = ids.dims("ids")?;
+                expect::contiguous("ids", ids, DType::U32, &[tokens, top_k])?;
+                expect::contiguous("weights", weights, DType::F32, &[tokens, top_k])
+                    .map(|()| top_k)?
+            }
+        };
+        crate::routing::check_limits(experts, top_k)?;
+        Ok(Sizes { tokens, hidden, width, experts, top_k })
+    }
+
+    /// Runs the job and returns true, unless its device, size or layout needs the general kernels.
+    ///
+    /// It takes no more scratch than they do: the activations, and a router's logits.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn try_run(&self, carver: &mut Carver<'_>) -> Result<bool> {
+        let sizes = self.check()?;
+        #[cfg(feature = "cuda")]
+        if let Some(cuda) = self.tokens.device().as_cuda() {
+            let gpu = crate::cuda::Gpu { cuda, tuning: self.tokens.device().tuning() };
+            return crate::cuda::few_tokens::try_run(gpu, self, sizes, carver);
+        }
+        Ok(false)
+    }
+}
