@@ -20,6 +20,7 @@ struct FewTokensParams {
   const char* tokens;
   uint64_t token_pitch;
   float* logits;  // [tokens, experts]; null if `ids` and `weights` are given
+  uint64_t logits_stride;
   const uint32_t* ids;
   const float* weights;
   char* activations;  // [slots, width]
@@ -54,7 +55,7 @@ struct JobList {
     if (slot == 0) count = 0;
     if (p.logits) {
       for (uint32_t token = slot / 32; token < p.token_count; token += blockDim.x / 32) {
-        const float* logits = p.logits + token * p.experts;
+        const float* logits = p.logits + token * p.logits_stride;
         route_softmax([=](uint32_t id) { return __ldcg(logits + id); }, p.experts, p.top_k,
                       p.renormalize)
             .store(ids + token * p.top_k, weights + token * p.top_k, p.top_k);

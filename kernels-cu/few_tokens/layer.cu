@@ -70,7 +70,7 @@ __device__ __forceinline__ void few_router(const FewTokensParams& p) {
   for (int i = 0; i < 4; ++i) {
     const uint32_t token = lane / 4 + i / 2 * 8, expert = first + lane % 4 * 2 + i % 2;
     if (threadIdx.x < 32 && token < p.token_count && expert < p.experts)
-      p.logits[token * p.experts + expert] = sums[i];
+      p.logits[token * p.logits_stride + expert] = sums[i];
   }
 }
 

@@ -3,7 +3,7 @@
 //! At this size launches and their latencies cost as much as reading the weights, so this path has
 //! no sort and no separate sum.
 
-use moeloom_core::{Carver, DType, Result, Tensor};
+use moeloom_core::{DType, Result, Tensor};
 
 use crate::expect;
 
@@ -18,6 +18,8 @@ pub enum Routing<'a> {
         top_k: usize,
         /// Divides the weights by their sum.
         renormalize: bool,
+        /// Scratch, f32 rows `[T,E]`.
+        logits: &'a Tensor,
     },
     /// As in a plan. An id of E or more has no expert.
     Given {
@@ -41,6 +43,8 @@ pub struct FewTokens<'a> {
     pub up: &'a Tensor,
     /// `[E,H,I]`.
     pub down: &'a Tensor,
+    /// Scratch, contiguous `[T·k,I]`.
+    pub activations: &'a Tensor,
     /// Output, rows `[T,H]`.
     pub output: &'a Tensor,
 }
@@ -66,7 +70,8 @@ impl FewTokens<'_> {
         expect::shaped("down", self.down, dtype, &[experts, hidden, width])?;
         expect::rows("output", self.output, dtype, &[tokens, hidden])?;
         let top_k = match self.routing {
-            Routing::Router { weights, top_k, .. } => {
+            Routing::Router { weights, top_k, logits, .. } => {
+                expect::rows("logits", logits, DType::F32, &[tokens, experts])?;
                 expect::shaped("router", weights, dtype, &[experts, hidden])?;
                 crate::routing::check_choosable(top_k, experts).map(|()| top_k)?
             }
@@ -78,19 +83,19 @@ impl FewTokens<'_> {
             }
         };
         crate::routing::check_limits(experts, top_k)?;
+        expect::contiguous("activations", self.activations, dtype, &[tokens * top_k, width])?;
         Ok(Sizes { tokens, hidden, width, experts, top_k })
     }
 
     /// Runs the job and returns true, unless its device, size or layout needs the general kernels.
-    ///
-    /// It takes no more scratch than they do: the activations, and a router's logits.
+
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-    pub fn try_run(&self, carver: &mut Carver<'_>) -> Result<bool> {
+    pub fn try_run(&self) -> Result<bool> {
         let sizes = self.check()?;
         #[cfg(feature = "cuda")]
         if let Some(cuda) = self.tokens.device().as_cuda() {
             let gpu = crate::cuda::Gpu { cuda, tuning: self.tokens.device().tuning() };
-            return crate::cuda::few_tokens::try_run(gpu, self, sizes, carver);
+            return crate::cuda::few_tokens::try_run(gpu, self, sizes);
         }
         Ok(false)
     }

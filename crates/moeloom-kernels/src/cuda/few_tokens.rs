@@ -1,7 +1,7 @@
 //! Launches the kernels of `kernels-cu/few_tokens`.
 
 use moeloom_core::{
-    Carver, DType, GemmPath, Result, Tensor,
+    GemmPath, Result, Tensor,
     cuda::{Access, Image, Launch},
 };
 
@@ -35,6 +35,7 @@ struct Params {
     tokens: u64,
     token_pitch: u64,
     logits: u64,
+    logits_stride: u64,
     ids: u64,
     weights: u64,
     activations: u64,
@@ -68,17 +69,14 @@ fn read_weights<'a>(access: &mut Access<'a>, weights: &'a Tensor) -> Result<Weig
     Ok(Weights { data: access.read(weights)?, pitch: pitch_of_rows, expert_pitch: pitch(0) })
 }
 
-pub(crate) fn try_run(
-    gpu: Gpu<'_>,
-    job: &FewTokens<'_>,
-    sizes: Sizes,
-    carver: &mut Carver<'_>,
-) -> Result<bool> {
+pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result<bool> {
     let Sizes { tokens, hidden, width, experts, top_k } = sizes;
     let (dtype, slots) = (job.tokens.dtype(), tokens * top_k);
-    let (router, renormalize, given) = match job.routing {
-        Routing::Router { weights, renormalize, .. } => (Some(weights), renormalize, None),
-        Routing::Given { ids, weights } => (None, false, Some((ids, weights))),
+    let (router, logits, renormalize, given) = match job.routing {
+        Routing::Router { weights, renormalize, logits, .. } => {
+            (Some(weights), Some(logits), renormalize, None)
+        }
+        Routing::Given { ids, weights } => (None, None, false, Some((ids, weights))),
     };
     let applies = gpu.tuning.gemm_path == GemmPath::Auto
         && dtype.size() == 2
@@ -90,8 +88,6 @@ pub(crate) fn try_run(
         return Ok(false);
     }
 
-    let logits = router.map(|_| carver.take(&[tokens, experts], DType::F32)).transpose()?;
-    let activations = carver.take(&[slots, width], dtype)?;
     let input_rows = tokens.min(SLOTS_PER_JOB);
     let access = &mut Access::new(gpu.cuda);
     let params = Params {
@@ -101,10 +97,11 @@ pub(crate) fn try_run(
         down: read_weights(access, job.down)?,
         tokens: access.read(job.tokens)?,
         token_pitch: (job.tokens.strides()[0] as u64).wrapping_mul(2),
-        logits: access.write_optional(logits.as_ref())?,
+        logits: access.write_optional(logits)?,
+        logits_stride: logits.map_or(0, |logits| logits.strides()[0] as u64),
         ids: access.read_optional(given.map(|given| given.0))?,
         weights: access.read_optional(given.map(|given| given.1))?,
-        activations: access.write(&activations)?,
+        activations: access.write(job.activations)?,
         output: access.write(job.output)?,
         output_stride: job.output.strides()[0] as u64,
         token_count: tokens as u32,
