@@ -29,6 +29,7 @@ impl DType {
     pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
     /// Bytes per element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::U8 => 1,

@@ -123,6 +123,7 @@ impl Tensor {
     }
 
     /// The element type.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -133,6 +134,7 @@ impl Tensor {
     }
 
     /// The extents, outermost first.
+    #[inline]
     pub fn shape(&self) -> &Shape {
         &self.shape
     }
@@ -144,6 +146,7 @@ impl Tensor {
     }
 
     /// The step along each dimension, in elements.
+    #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides
     }

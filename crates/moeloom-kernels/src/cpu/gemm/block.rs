@@ -5,13 +5,19 @@ use std::{cell::RefCell, ops::Range};
 use moeloom_core::DType;
 
 use super::{
-    pack::{BLOCK_STEPS, Factor, LEFT_PITCH, Packer, STRIP, Strips},
-    tile::{PANEL, TILE_ROWS, Tile},
+    lanes::{Kernel, TILE_ROWS},
+    lookahead::{BURST, Lookahead},
+    pack::{BLOCK_STEPS, Factor, LEFT_PITCH, PANEL, Packer, STRIP, Strips},
+    tile::Tile,
 };
 use crate::cpu::Isa;
 
 /// Rows of a left side that is transposed while it is packed: whole tiles and whole cache lines.
 pub(super) const TRANSPOSED_ROWS: usize = 96;
+
+/// Rows that are multiplied by each panel of weights as it is packed, while the next is fetched.
+/// Each tile prefetches a quarter of a panel, so more rows would have nothing left to overlap.
+const LEADING_ROWS: usize = 3 * TILE_ROWS;
 
 /// How a dtype is multiplied.
 #[derive(Clone, Copy)]
@@ -80,13 +86,23 @@ impl Block<'_> {
         let count = blocks.clone().count();
         BUFFERS.with_borrow_mut(|buffers| {
             for (index, depth) in blocks.enumerate() {
-                self.multiply_depth(
-                    arithmetic,
-                    buffers,
-                    depth,
-                    [index == 0, index + 1 == count],
-                    epilogue,
-                );
+                let columns = self.padded_columns();
+                // Sums that need no later block go to the epilogue from the first-level cache.
+                let kept_rows = if count == 1 { LEADING_ROWS } else { self.rows.len() };
+                let staging = aligned(&mut buffers.staging, columns.max(STRIP * LEFT_PITCH));
+                let packer =
+                    Packer { isa: arithmetic.isa, paired: arithmetic.paired, depth, staging };
+                let pass = Pass {
+                    block: self,
+                    left: aligned(&mut buffers.left, TRANSPOSED_ROWS * LEFT_PITCH),
+                    right: aligned(&mut buffers.right, packer.strip_words(columns)),
+                    spare: aligned(&mut buffers.spare, packer.strip_words(TRANSPOSED_ROWS)),
+                    sums: bytemuck::cast_slice_mut(aligned(&mut buffers.sums, kept_rows * columns)),
+                    packer,
+                    first: index == 0,
+                    last: index + 1 == count,
+                };
+                pass.run(epilogue);
             }
             if count == 0 {
                 let sums =
@@ -102,47 +118,104 @@ impl Block<'_> {
     fn padded_columns(&self) -> usize {
         self.right.len() * self.columns.len().next_multiple_of(PANEL)
     }
+}
 
-    fn multiply_depth(
-        &self,
-        Arithmetic { isa, paired }: Arithmetic,
-        buffers: &mut Buffers,
-        depth: Range<usize>,
-        [first, last]: [bool; 2],
-        epilogue: &mut dyn FnMut(usize, &mut [f32]),
-    ) {
-        let columns = self.padded_columns();
-        let staging = aligned(&mut buffers.staging, columns.max(STRIP * LEFT_PITCH));
-        let mut packer = Packer { isa, paired, depth, staging };
-        let side_words = packer.strip_words(self.columns.len());
-        let words = aligned(&mut buffers.right, self.right.len() * side_words);
-        for (&side, target) in self.right.iter().zip(words.chunks_mut(side_words)) {
-            packer.strips(side, self.columns.clone(), target);
-        }
-        let right = Strips { words, columns, steps: packer.steps(), pitch: packer.strip_pitch() };
+/// A block's work on one block of depth.
+struct Pass<'a, 'b> {
+    block: &'a Block<'b>,
+    packer: Packer<'a>,
+    left: &'a mut [u32],
+    right: &'a mut [u32],
+    spare: &'a mut [u32],
+    sums: &'a mut [f32],
+    first: bool,
+    last: bool,
+}
 
-        let height = if self.left.along_depth { TILE_ROWS } else { TRANSPOSED_ROWS };
-        let left = aligned(&mut buffers.left, height * LEFT_PITCH);
-        let spare = aligned(&mut buffers.spare, packer.strip_words(height));
-        // Sums that need no later block go straight to the epilogue, from the first-level cache.
-        let kept_rows =
-            if first && last { TILE_ROWS } else { self.rows.len().next_multiple_of(TILE_ROWS) };
-        let all_sums: &mut [f32] =
-            bytemuck::cast_slice_mut(aligned(&mut buffers.sums, kept_rows * columns));
-        for top in self.rows.clone().step_by(height) {
-            let group = top..self.rows.end.min(top + height);
-            packer.rows(self.left, group.clone(), spare, left);
-            for row in group.clone().step_by(TILE_ROWS) {
-                let sums = &mut all_sums[(row - self.rows.start) % kept_rows * columns..];
-                let sums = &mut sums[..TILE_ROWS.min(group.end - row) * columns];
-                let left = &left[(row - top) * LEFT_PITCH..];
-                Tile { left, right: &right, sums, accumulate: !first }.multiply(isa, paired);
-                if last {
-                    (row..)
-                        .zip(sums.chunks_mut(columns))
-                        .for_each(|(row, sums)| epilogue(row, sums));
-                }
+impl Pass<'_, '_> {
+    fn run(mut self, epilogue: &mut dyn FnMut(usize, &mut [f32])) {
+        let (block, width, last) = (self.block, self.block.padded_columns(), self.last);
+        let mut finish = |rows: Range<usize>, sums: &mut [f32]| {
+            if last {
+                rows.zip(sums.chunks_mut(width)).for_each(|(row, sums)| epilogue(row, sums));
             }
+        };
+        let mut rest = block.rows.clone();
+        if block.right[0].along_depth {
+            let leading = rest.start..rest.end.min(rest.start + LEADING_ROWS);
+            rest.start = leading.end;
+            self.packer.rows(block.left, leading.clone(), self.spare, self.left);
+            for (index, &side) in block.right.iter().enumerate() {
+                self.stream(side, index * width / block.right.len(), leading.len());
+            }
+            finish(leading, self.sums);
+        } else {
+            let targets = self.right.chunks_mut(self.packer.strip_words(block.columns.len()));
+            for (&side, target) in block.right.iter().zip(targets) {
+                self.packer.spread(side, block.columns.clone(), target);
+            }
+        }
+
+        let Self { mut packer, left, right, spare, sums, first, .. } = self;
+        let right = Strips {
+            words: right,
+            columns: width,
+            steps: packer.steps(),
+            pitch: packer.strip_pitch(),
+        };
+        let height = if block.left.along_depth { TILE_ROWS } else { TRANSPOSED_ROWS };
+        for top in rest.step_by(height) {
+            let end = block.rows.end.min(top + height);
+            packer.rows(block.left, top..end, spare, left);
+            let next: [&[u8]; TILE_ROWS] = std::array::from_fn(|index| {
+                let is_next = block.left.along_depth && end + index < block.rows.end;
+                if is_next { packer.run(block.left, end + index) } else { &[] }
+            });
+            let ahead = &mut Lookahead::new(&next[..next.partition_point(|run| !run.is_empty())]);
+            for row in (top..end).step_by(TILE_ROWS) {
+                let sums =
+                    &mut sums[if first && last { 0 } else { (row - block.rows.start) * width }..];
+                let (left, rows) = (&left[(row - top) * LEFT_PITCH..], end - row);
+                Tile { left, right, rows, sums, sums_pitch: width, accumulate: !first, ahead }
+                    .run(packer.isa, packer.paired);
+                finish(row..end.min(row + TILE_ROWS), sums);
+            }
+        }
+    }
+
+    /// Multiplies the leading `rows` by a side that lies along the depth, whose sums start at
+    /// `first_column`, and leaves it packed if there are more rows.
+    fn stream(&mut self, side: Factor<'_>, first_column: usize, rows: usize) {
+        let Self { block, packer, left, .. } = self;
+        let (sums_pitch, accumulate, columns) =
+            (block.padded_columns(), !self.first, &block.columns);
+        let (isa, paired, steps, pitch) =
+            (packer.isa, packer.paired, packer.steps(), packer.strip_pitch());
+        let padded = columns.start..columns.start + columns.len().next_multiple_of(STRIP);
+        let runs: Vec<&[u8]> =
+            padded.map(|column| packer.run(side, column.min(columns.end - 1))).collect();
+        let ahead = &mut Lookahead::new(&runs);
+        ahead.fetch(STRIP * runs[0].len().div_ceil(64 * BURST));
+        if rows <= TILE_ROWS && packer.is_words(runs[0]) {
+            let sums = &mut self.sums[first_column..];
+            return Tile { left, right: &runs[..], rows, sums, sums_pitch, accumulate, ahead }
+                .run(isa, paired);
+        }
+        let mut bursts = STRIP / BURST;
+        for start in columns.clone().step_by(PANEL) {
+            let column = first_column + start - columns.start;
+            // Panels that no later row needs take turns in one place, which stays in the cache.
+            let words = &mut self.right
+                [if rows == block.rows.len() { 0 } else { column / STRIP * pitch }..];
+            packer.transpose(side, start..columns.end.min(start + PANEL), words, (ahead, bursts));
+            let right = Strips { words, columns: PANEL, steps, pitch };
+            for row in (0..rows).step_by(TILE_ROWS) {
+                let (left, sums) =
+                    (&left[row * LEFT_PITCH..], &mut self.sums[row * sums_pitch + column..]);
+                Tile { left, right, rows: rows - row, sums, sums_pitch, accumulate, ahead }
+                    .run(isa, paired);
+            }
+            bursts = STRIP / BURST - rows.div_ceil(TILE_ROWS);
         }
     }
 }

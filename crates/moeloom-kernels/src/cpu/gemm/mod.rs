@@ -5,6 +5,8 @@
 //! neither the batch, the threads nor the layout of the weights.
 
 mod block;
+mod lanes;
+mod lookahead;
 mod operands;
 mod pack;
 mod schedule;

@@ -6,17 +6,22 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Simd, prelude::*};
-
-use super::tile::PANEL;
+use super::{
+    lanes::{Lanes, Singles},
+    lookahead::Lookahead,
+};
 use crate::cpu::{Isa, isa::prefetch, lines::Line, vectorized};
 
 /// The words in a cache line.
 pub(super) const STRIP: usize = 16;
+/// The most columns in a tile. Packed blocks and their sums are padded to a multiple of it.
+pub(super) const PANEL: usize = 4 * STRIP;
 /// The most words of depth in a block.
 pub(super) const BLOCK_STEPS: usize = 512;
 /// The odd line keeps neighbouring rows out of each other's cache sets.
 pub(super) const LEFT_PITCH: usize = BLOCK_STEPS + STRIP;
+/// How far ahead lines that run across the depth are prefetched.
+const LINES_AHEAD: usize = 16;
 
 /// One side of a product. Its *outer* index is the output's row or column.
 #[derive(Clone, Copy)]
@@ -58,9 +63,20 @@ impl Packer<'_> {
         (self.steps().next_multiple_of(STRIP) + 1) * STRIP
     }
 
-    /// The words that [`Packer::strips`] needs for `columns` columns.
+    /// The words that `columns` columns take as strips.
     pub(super) fn strip_words(&self, columns: usize) -> usize {
         columns.next_multiple_of(PANEL) / STRIP * self.strip_pitch()
+    }
+
+    /// This block of a line that runs along the depth.
+    pub(super) fn run<'f>(&self, factor: Factor<'f>, outer: usize) -> &'f [u8] {
+        (factor.at)(outer, self.depth.start).dense_bytes(self.depth.len())
+    }
+
+    /// Whether a [`Packer::run`] is whole cache lines of words as it lies.
+    pub(super) fn is_words(&self, run: &[u8]) -> bool {
+        run.len() == 4 * self.steps().next_multiple_of(STRIP)
+            && (self.paired || run.len() == 4 * self.depth.len())
     }
 
     /// Packs `rows` of a left side. `spare` has room for them as strips.
@@ -77,26 +93,88 @@ impl Packer<'_> {
             }
             return;
         }
-        self.strips(factor, rows.clone(), spare);
+        self.spread(factor, rows.clone(), spare);
         let strips = spare.chunks(self.strip_pitch()).take(rows.len().div_ceil(STRIP));
         for (strip, target) in strips.zip(target.chunks_mut(STRIP * LEFT_PITCH)) {
-            let squares = strip.as_chunks::<{ STRIP * STRIP }>().0;
+            let squares = bytemuck::cast_slice::<u32, [u8; 64]>(strip).as_chunks::<STRIP>().0;
             vectorized!(self.isa, simd => for (index, square) in squares.iter().enumerate() {
-                let line = |line: usize| bytemuck::cast_ref(&square.as_chunks::<STRIP>().0[line]);
-                transpose(simd, line, &mut target[index * STRIP..], LEFT_PITCH);
+                transpose(Singles(simd), |line| &square[line], &mut target[index * STRIP..], LEFT_PITCH);
             })
         }
     }
 
-    /// Packs `columns` of a right side.
-    pub(super) fn strips(&mut self, factor: Factor<'_>, columns: Range<usize>, target: &mut [u32]) {
-        if !factor.along_depth {
-            return self.spread(factor, columns, target);
-        }
+    /// Strips from lines that run along the depth. It prefetches `bursts` for each square of words.
+    pub(super) fn transpose(
+        &mut self,
+        factor: Factor<'_>,
+        columns: Range<usize>,
+        target: &mut [u32],
+        (lookahead, bursts): (&mut Lookahead<'_>, usize),
+    ) {
+        let squares = self.steps().div_ceil(STRIP);
         for (first, strip) in
             columns.clone().step_by(STRIP).zip(target.chunks_mut(self.strip_pitch()))
         {
-            self.transpose_strip(factor, first..columns.end.min(first + STRIP), strip);
+            let column = |index: usize| (first + index).min(columns.end - 1);
+            let runs: [&[u8]; STRIP] = if self.is_words(self.run(factor, first)) {
+                std::array::from_fn(|index| self.run(factor, column(index)))
+            } else {
+                let staging = std::mem::take(&mut self.staging);
+                for (column, target) in
+                    (first..columns.end).zip(staging.chunks_mut(LEFT_PITCH).take(STRIP))
+                {
+                    self.words((factor.at)(column, self.depth.start), target);
+                }
+                self.staging = staging;
+                std::array::from_fn(|index| {
+                    bytemuck::cast_slice(&self.staging[index * LEFT_PITCH..])
+                })
+            };
+            *lookahead = vectorized!(self.isa, simd => {
+                let (lines, mut ahead) = (runs.map(|run| &run.as_chunks().0[..squares]), *lookahead);
+                for square in 0..squares {
+                    ahead.fetch(bursts);
+                    transpose(Singles(simd), |line| &lines[line][square], &mut strip[square * STRIP * STRIP..], STRIP);
+                }
+                ahead
+            });
+        }
+    }
+
+    /// Strips from lines that run across the depth.
+    pub(super) fn spread(&mut self, factor: Factor<'_>, columns: Range<usize>, target: &mut [u32]) {
+        let (pitch, width, end) = (self.strip_pitch(), columns.len(), self.depth.end);
+        let line = |depth: usize| (factor.at)(columns.start, depth);
+        let fetched = |depth: usize| {
+            let ahead = line((depth + LINES_AHEAD).min(end - 1)).dense_bytes(width);
+            ahead.iter().step_by(64).for_each(|byte| prefetch(byte));
+            line(depth)
+        };
+        for step in 0..self.steps() {
+            let words = &mut self.staging[..width.next_multiple_of(STRIP)];
+            if self.paired {
+                let depth = self.depth.start + 2 * step;
+                let halves =
+                    |depth| bytemuck::cast_slice::<u8, u16>(fetched(depth).dense_bytes(width));
+                let has_partner = depth + 1 < end;
+                let (low, high) = (halves(depth), halves(depth + usize::from(has_partner)));
+                let mask = if has_partner { u32::MAX } else { 0 };
+                vectorized!(
+                    self.isa,
+                    for ((word, &low), &high) in words.iter_mut().zip(low).zip(high) {
+                        *word = u32::from(low) | ((u32::from(high) << 16) & mask);
+                    }
+                )
+            } else {
+                fetched(self.depth.start + step)
+                    .load(self.isa, bytemuck::cast_slice_mut(&mut words[..width]));
+            }
+            vectorized!(
+                self.isa,
+                for (strip, words) in words.as_chunks::<STRIP>().0.iter().enumerate() {
+                    target[strip * pitch + step * STRIP..][..STRIP].copy_from_slice(words);
+                }
+            )
         }
     }
 
@@ -111,127 +189,22 @@ impl Packer<'_> {
             line.load(self.isa, bytemuck::cast_slice_mut(target));
         }
     }
-
-    /// One strip from lines that run along the depth.
-    fn transpose_strip(&mut self, factor: Factor<'_>, columns: Range<usize>, strip: &mut [u32]) {
-        let (squares, length) = (self.steps().div_ceil(STRIP), self.depth.len());
-        let line = |index: usize| {
-            (factor.at)((columns.start + index).min(columns.end - 1), self.depth.start)
-        };
-        // Lines that are whole squares of words already are read where they lie.
-        let [first, second] = [0, 1].map(|index| line(index).dense_bytes(length));
-        let in_place = first.len() == squares * 64 && (self.paired || first.len() == 4 * length);
-        let lines: [&[[u8; 64]]; STRIP] = if in_place {
-            std::array::from_fn(|index| line(index).dense_bytes(length).as_chunks().0)
-        } else {
-            let staging = std::mem::take(&mut self.staging);
-            for (index, target) in staging.chunks_mut(LEFT_PITCH).take(columns.len()).enumerate() {
-                self.words(line(index), target);
-            }
-            self.staging = staging;
-            std::array::from_fn(|index| {
-                bytemuck::cast_slice(&self.staging[index * LEFT_PITCH..][..squares * STRIP])
-            })
-        };
-        // Reading 16 lines abreast defeats the hardware's prefetcher, so the next 16 are fetched in order.
-        let line_pitch = second.as_ptr().addr().wrapping_sub(first.as_ptr().addr());
-        let mut ahead = Lookahead::new(
-            first.as_ptr().wrapping_add(line_pitch.wrapping_mul(STRIP)),
-            first.len(),
-            line_pitch,
-        );
-        let per_square = (first.len() / squares).div_ceil(64) * STRIP;
-        vectorized!(self.isa, simd => for square in 0..squares {
-            ahead.fetch(per_square);
-            transpose(simd, |line| &lines[line][square], &mut strip[square * STRIP * STRIP..], STRIP);
-        })
-    }
-
-    /// Strips from lines that run across the depth.
-    fn spread(&mut self, factor: Factor<'_>, columns: Range<usize>, target: &mut [u32]) {
-        let (pitch, width) = (self.strip_pitch(), columns.len());
-        let line = |depth: usize| (factor.at)(columns.start, depth);
-        for step in 0..self.steps() {
-            let words = &mut self.staging[..width.next_multiple_of(STRIP)];
-            if self.paired {
-                let depth = self.depth.start + 2 * step;
-                let halves =
-                    |depth| bytemuck::cast_slice::<u8, u16>(line(depth).dense_bytes(width));
-                let has_partner = depth + 1 < self.depth.end;
-                let (low, high) = (halves(depth), halves(depth + usize::from(has_partner)));
-                let mask = if has_partner { u32::MAX } else { 0 };
-                vectorized!(
-                    self.isa,
-                    for ((word, &low), &high) in words.iter_mut().zip(low).zip(high) {
-                        *word = u32::from(low) | ((u32::from(high) << 16) & mask);
-                    }
-                )
-            } else {
-                line(self.depth.start + step)
-                    .load(self.isa, bytemuck::cast_slice_mut(&mut words[..width]));
-            }
-            vectorized!(
-                self.isa,
-                for (strip, words) in words.as_chunks::<STRIP>().0.iter().enumerate() {
-                    target[strip * pitch + step * STRIP..][..STRIP].copy_from_slice(words);
-                }
-            )
-        }
-    }
-}
-
-/// Prefetches evenly spaced runs of bytes, a few cache lines at a time.
-struct Lookahead {
-    run: *const u8,
-    offset: usize,
-    length: usize,
-    pitch: usize,
-}
-
-impl Lookahead {
-    fn new(run: *const u8, length: usize, pitch: usize) -> Self {
-        Self { run, offset: 0, length, pitch }
-    }
-
-    #[inline(always)]
-    fn fetch(&mut self, cache_lines: usize) {
-        for _ in 0..cache_lines {
-            prefetch(self.run.wrapping_add(self.offset));
-            self.offset += 64;
-            if self.offset >= self.length {
-                (self.run, self.offset) = (self.run.wrapping_add(self.pitch), 0);
-            }
-        }
-    }
 }
 
 /// Transposes a square of 16 cache lines into rows of `target` that are `pitch` words apart.
 #[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-fn transpose<'a, S: Simd>(
-    simd: S,
+fn transpose<'a, L: Lanes>(
+    lanes: L,
     line: impl Fn(usize) -> &'a [u8; 64],
     target: &mut [u32],
     pitch: usize,
 ) {
-    let (lanes, target) = (S::u32s::LEN, &mut target[..(STRIP - 1) * pitch + STRIP]);
-    for top in (0..STRIP / lanes).map(|block| block * lanes) {
-        for left in (0..STRIP / lanes).map(|block| block * lanes) {
-            let mut vectors = [S::u32s::splat(simd, 0); STRIP];
-            for lane in 0..lanes {
-                vectors[lane] =
-                    S::u8s::from_slice(simd, &line(top + lane)[4 * left..][..4 * lanes]).bitcast();
-            }
-            // Each perfect shuffle rotates the bits of (row, column) by one.
-            for _ in 0..lanes.ilog2() {
-                let before = vectors;
-                for pair in 0..lanes / 2 {
-                    (vectors[2 * pair], vectors[2 * pair + 1]) =
-                        before[pair].interleave(before[pair + lanes / 2]);
-                }
-            }
-            for lane in 0..lanes {
-                vectors[lane].store_slice(&mut target[(left + lane) * pitch + top..][..lanes]);
+    let target = bytemuck::cast_slice_mut(&mut target[..(STRIP - 1) * pitch + STRIP]);
+    for top in (0..STRIP / L::COUNT).map(|block| block * L::COUNT) {
+        for left in (0..STRIP / L::COUNT).map(|block| block * L::COUNT) {
+            let vectors = lanes.transposed(|lane| &line(top + lane)[4 * left..]);
+            for (lane, &vector) in vectors[..L::COUNT].iter().enumerate() {
+                lanes.store(vector, &mut target[(left + lane) * pitch + top..]);
             }
         }
     }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::{
     block::{Arithmetic, TRANSPOSED_ROWS},
-    tile::PANEL,
+    pack::PANEL,
 };
 
 /// The packed right side of a task fills about half of a second-level cache: this many columns

@@ -5,9 +5,8 @@ use moeloom_core::{Result, Tuning};
 use super::{
     block::{Arithmetic, Block},
     operands::{Rows, Weights, projections},
-    pack::Factor,
+    pack::{Factor, PANEL},
     schedule::{Task, for_each_task},
-    tile::PANEL,
 };
 use crate::{
     cpu::{

@@ -1,205 +1,125 @@
-//! The one multiply loop: a few rows, held in registers, against packed strips of columns.
+//! The multiply loops: a few rows, whose sums stay in registers, against many columns.
 //!
-//! Each sum walks the depth in order in one lane, so its bits do not depend on the tile's shape.
+//! Each sum walks the depth in order in one lane, so both loops give the same bits at any shape.
+#![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use fearless_simd::{Simd, prelude::*};
+use super::{
+    lanes::{Kernel, Lanes},
+    lookahead::{BURST, Lookahead},
+    pack::{LEFT_PITCH, PANEL, STRIP, Strips},
+};
 
-use super::pack::{LEFT_PITCH, STRIP, Strips};
-use crate::cpu::{Isa, vectorized};
-
-/// With four vectors of columns, or two where there are 16 registers, this many rows fill them.
-pub(super) const TILE_ROWS: usize = 6;
-/// The most columns in a tile. Packed blocks and their sums are padded to a multiple of it.
-pub(super) const PANEL: usize = 4 * STRIP;
-
-/// `sums (+)= left · right` for up to [`TILE_ROWS`] rows.
-pub(super) struct Tile<'a> {
+/// `sums (+)= left · right` for a few rows.
+pub(super) struct Tile<'a, 'b, Right> {
     /// Rows of words, [`LEFT_PITCH`] apart.
     pub left: &'a [u32],
-    pub right: &'a Strips<'a>,
-    /// One row of `right.columns` sums for each row of the tile.
+    pub right: Right,
+    pub rows: usize,
+    /// A row of sums for each row of `left`, `sums_pitch` apart.
     pub sums: &'a mut [f32],
+    pub sums_pitch: usize,
     pub accumulate: bool,
+    pub ahead: &'a mut Lookahead<'b>,
 }
 
-impl Tile<'_> {
-    /// With `paired`, each word holds two `bf16`, and otherwise one `f32`.
-    pub(super) fn multiply(self, isa: Isa, paired: bool) {
-        if paired {
-            assert!(isa.multiplies_bf16());
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: the processor has just been shown to have AVX-512 with BF16.
-            return unsafe { pairs::multiply(self) };
+impl<Right> Tile<'_, '_, Right> {
+    #[inline(always)]
+    fn finish<L: Lanes>(&mut self, lanes: L, row: usize, column: usize, mut sums: L::Vector) {
+        let target = &mut self.sums[row * self.sums_pitch + column..];
+        if self.accumulate {
+            sums = lanes.add(sums, lanes.load(bytemuck::cast_slice(target)));
         }
-        vectorized!(isa, simd => self.with(Singles(simd)))
+        lanes.store(sums, target);
+    }
+}
+
+/// Against packed strips. It prefetches a cache line for each step.
+impl Kernel for Tile<'_, '_, Strips<'_>> {
+    #[inline(always)]
+    fn rows(&self) -> usize {
+        self.rows
     }
 
     #[inline(always)]
-    fn with<L: Lanes>(self, lanes: L) {
-        if L::COUNT == STRIP || cfg!(target_arch = "aarch64") {
-            self.with_vectors::<L, 4>(lanes);
-        } else {
-            self.with_vectors::<L, 2>(lanes);
-        }
-    }
-
-    #[inline(always)]
-    fn with_vectors<L: Lanes, const VECTORS: usize>(self, lanes: L) {
-        match self.sums.len() / self.right.columns {
-            1 => self.with_shape::<L, 1, VECTORS>(lanes),
-            2 => self.with_shape::<L, 2, VECTORS>(lanes),
-            3 => self.with_shape::<L, 3, VECTORS>(lanes),
-            4 => self.with_shape::<L, 4, VECTORS>(lanes),
-            5 => self.with_shape::<L, 5, VECTORS>(lanes),
-            _ => self.with_shape::<L, TILE_ROWS, VECTORS>(lanes),
-        }
-    }
-
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    fn with_shape<L: Lanes, const ROWS: usize, const VECTORS: usize>(self, lanes: L) {
-        let Strips { words, columns, steps, pitch } = *self.right;
-        assert!(
-            self.left.len() >= (ROWS - 1) * LEFT_PITCH + steps && self.sums.len() == ROWS * columns
-        );
+    fn run_with<L: Lanes, const ROWS: usize>(mut self, lanes: L) {
+        let vectors = if L::COUNT == STRIP || cfg!(target_arch = "aarch64") { 4 } else { 2 };
+        let (left, Strips { words, columns, steps, pitch }) = (self.left, self.right);
+        assert!(left.len() >= (ROWS - 1) * LEFT_PITCH + steps);
         assert!(
             columns.is_multiple_of(PANEL)
                 && words.len() >= columns / STRIP * pitch
                 && pitch >= steps * STRIP
         );
-        for first in (0..columns).step_by(VECTORS * L::COUNT) {
-            let starts: [usize; VECTORS] = std::array::from_fn(|vector| {
-                let column = first + vector * L::COUNT;
-                column / STRIP * pitch + column % STRIP
-            });
-            let mut sums = [[lanes.splat(0); VECTORS]; ROWS];
+        let mut ahead = *self.ahead;
+        for first in (0..columns).step_by(vectors * L::COUNT) {
+            let mut sums = [[lanes.splat(0); 4]; ROWS];
             for step in 0..steps {
-                let mut right = [lanes.splat(0); VECTORS];
-                for vector in 0..VECTORS {
-                    let start = starts[vector] + step * STRIP;
+                if step % BURST == 0 {
+                    ahead.fetch(1);
+                }
+                let mut right = [lanes.splat(0); 4];
+                for vector in 0..vectors {
+                    let column = first + vector * L::COUNT;
+                    let start = column / STRIP * pitch + column % STRIP + step * STRIP;
                     // SAFETY: by the assertions, each strip has `steps` whole lines.
-                    right[vector] =
-                        lanes.load(unsafe { words.get_unchecked(start..start + L::COUNT) });
+                    let words = unsafe { words.get_unchecked(start..start + L::COUNT) };
+                    right[vector] = lanes.load(bytemuck::cast_slice(words));
                 }
                 for row in 0..ROWS {
                     // SAFETY: by the assertions, each row has `steps` words.
-                    let left =
-                        lanes.splat(unsafe { *self.left.get_unchecked(row * LEFT_PITCH + step) });
-                    for vector in 0..VECTORS {
+                    let left = lanes.splat(unsafe { *left.get_unchecked(row * LEFT_PITCH + step) });
+                    for vector in 0..vectors {
                         sums[row][vector] =
                             lanes.multiply_add(left, right[vector], sums[row][vector]);
                     }
                 }
             }
             for row in 0..ROWS {
-                let targets = &mut self.sums[row * columns + first..][..VECTORS * L::COUNT];
-                for vector in 0..VECTORS {
-                    let target = &mut targets[vector * L::COUNT..][..L::COUNT];
-                    lanes.finish(sums[row][vector], target, self.accumulate);
+                for vector in 0..vectors {
+                    self.finish(lanes, row, first + vector * L::COUNT, sums[row][vector]);
                 }
             }
         }
+        *self.ahead = ahead;
     }
 }
 
-/// A vector of 32-bit words, and the product that they take part in.
-trait Lanes: Copy {
-    type Vector: Copy;
-    const COUNT: usize;
-    fn splat(self, word: u32) -> Self::Vector;
-    fn load(self, words: &[u32]) -> Self::Vector;
-    fn multiply_add(
-        self,
-        left: Self::Vector,
-        right: Self::Vector,
-        sums: Self::Vector,
-    ) -> Self::Vector;
-    fn finish(self, sums: Self::Vector, target: &mut [f32], accumulate: bool);
-}
-
-/// Words that are one `f32` each.
-#[derive(Clone, Copy)]
-struct Singles<S>(S);
-
-impl<S: Simd> Lanes for Singles<S> {
-    type Vector = S::f32s;
-    const COUNT: usize = S::f32s::LEN;
-
+/// Against columns that lie along the depth in whole cache lines of words, in whole strips.
+///
+/// Weights that one tile alone will use are transposed in registers, since storing them packed
+/// would take longer than reading them. It prefetches as much as it reads.
+impl Kernel for Tile<'_, '_, &[&[u8]]> {
     #[inline(always)]
-    fn splat(self, word: u32) -> S::f32s {
-        S::f32s::splat(self.0, f32::from_bits(word))
+    fn rows(&self) -> usize {
+        self.rows
     }
 
     #[inline(always)]
-    fn load(self, words: &[u32]) -> S::f32s {
-        S::f32s::from_bits(S::u32s::from_slice(self.0, words))
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, left: S::f32s, right: S::f32s, sums: S::f32s) -> S::f32s {
-        left.mul_add(right, sums)
-    }
-
-    #[inline(always)]
-    fn finish(self, sums: S::f32s, target: &mut [f32], accumulate: bool) {
-        let total = if accumulate { sums + S::f32s::from_slice(self.0, target) } else { sums };
-        total.store_slice(target);
-    }
-}
-
-/// Words that are two `bf16` each, which the portable vectors cannot multiply.
-#[cfg(target_arch = "x86_64")]
-mod pairs {
-    use std::{arch::x86_64::*, mem::transmute};
-
-    use super::{Lanes, Tile};
-
-    /// Made only by [`multiply`], so it proves that the processor has AVX-512 with BF16.
-    #[derive(Clone, Copy)]
-    struct Pairs;
-
-    #[target_feature(enable = "avx512f,avx512bf16")]
-    pub(super) fn multiply(tile: Tile<'_>) {
-        tile.with_vectors::<Pairs, 4>(Pairs);
-    }
-
-    impl Lanes for Pairs {
-        type Vector = __m512;
-        const COUNT: usize = 16;
-
-        #[inline(always)]
-        fn splat(self, word: u32) -> __m512 {
-            // SAFETY: `self` proves the instruction set.
-            unsafe { _mm512_set1_ps(f32::from_bits(word)) }
-        }
-
-        #[inline(always)]
-        fn load(self, words: &[u32]) -> __m512 {
-            // SAFETY: `self` proves the instruction set, and the slice has 16 words.
-            unsafe { _mm512_loadu_ps(words[..16].as_ptr().cast()) }
-        }
-
-        #[inline(always)]
-        fn multiply_add(self, left: __m512, right: __m512, sums: __m512) -> __m512 {
-            // SAFETY: `self` proves the instruction set, and any bits are a valid vector.
-            unsafe {
-                _mm512_dpbf16_ps(
-                    sums,
-                    transmute::<__m512, __m512bh>(left),
-                    transmute::<__m512, __m512bh>(right),
-                )
+    fn run_with<L: Lanes, const ROWS: usize>(mut self, lanes: L) {
+        let (left, mut ahead) = (self.left, *self.ahead);
+        for (index, columns) in self.right.chunks_exact(L::COUNT).enumerate() {
+            let steps = columns.iter().map(|column| column.len()).min().unwrap_or(0) / 4;
+            let mut sums = [lanes.splat(0); ROWS];
+            for step in (0..steps / L::COUNT).map(|square| square * L::COUNT) {
+                if step * L::COUNT % (BURST * STRIP) == 0 {
+                    ahead.fetch((L::COUNT * L::COUNT).div_ceil(BURST * STRIP));
+                }
+                let bytes = 4 * step..4 * (step + L::COUNT);
+                // SAFETY: every column has `steps` words.
+                let right =
+                    lanes.transposed(|lane| unsafe { columns[lane].get_unchecked(bytes.clone()) });
+                let left = &left[step..][..(ROWS - 1) * LEFT_PITCH + L::COUNT];
+                for lane in 0..L::COUNT {
+                    for row in 0..ROWS {
+                        let left = lanes.splat(left[row * LEFT_PITCH + lane]);
+                        sums[row] = lanes.multiply_add(left, right[lane], sums[row]);
+                    }
+                }
+            }
+            for row in 0..ROWS {
+                self.finish(lanes, row, index * L::COUNT, sums[row]);
             }
         }
-
-        #[inline(always)]
-        fn finish(self, sums: __m512, target: &mut [f32], accumulate: bool) {
-            let target = target[..16].as_mut_ptr();
-            // SAFETY: `self` proves the instruction set, and the target has 16 floats.
-            unsafe {
-                let total =
-                    if accumulate { _mm512_add_ps(sums, _mm512_loadu_ps(target)) } else { sums };
-                _mm512_storeu_ps(target, total);
-            }
-        }
+        *self.ahead = ahead;
     }
 }
