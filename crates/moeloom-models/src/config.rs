@@ -1,0 +1,142 @@
+//! What `config.json` says about a model's experts.
+
+use std::{fs::File, io::BufReader, path::Path};
+
+use moeloom_kernels::routing::check_limits;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// The sizes and routing rule of a model's mixture-of-experts layers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MoeConfig {
+    /// Such as `granitemoe`.
+    pub model_type: String,
+    /// The number of decoder layers.
+    pub layers: usize,
+    /// H: the width of a token.
+    pub hidden: usize,
+    /// I: the width of an expert.
+    pub intermediate: usize,
+    /// E.
+    pub experts: usize,
+    /// k: experts for each token.
+    pub top_k: usize,
+    /// Whether the chosen experts' softmax weights are divided by their sum.
+    pub renormalize: bool,
+    /// Whether each layer also has an expert that every token passes through.
+    pub has_shared_expert: bool,
+    dense_layers: Vec<usize>,
+    sparse_step: usize,
+}
+
+/// How the model types differ.
+struct Family {
+    model_type: &'static str,
+    width_key: &'static str,
+    /// If not, `norm_topk_prob` decides.
+    always_renormalizes: bool,
+}
+
+const FAMILIES: [Family; 5] = [
+    Family { model_type: "granitemoe", width_key: "intermediate_size", always_renormalizes: true },
+    Family { model_type: "olmoe", width_key: "intermediate_size", always_renormalizes: false },
+    Family {
+        model_type: "qwen3_moe",
+        width_key: "moe_intermediate_size",
+        always_renormalizes: false,
+    },
+    Family {
+        model_type: "qwen3_5_moe",
+        width_key: "moe_intermediate_size",
+        always_renormalizes: true,
+    },
+    Family {
+        model_type: "qwen3_5_moe_text",
+        width_key: "moe_intermediate_size",
+        always_renormalizes: true,
+    },
+];
+
+impl MoeConfig {
+    /// Reads a `config.json`.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::parse(&read_json(path)?).map_err(|problem| Error::file(path, problem))
+    }
+
+    fn parse(outer: &Value) -> Result<Self, String> {
+        let model_type: String = field(outer, "model_type")?.ok_or("`model_type` is missing")?;
+        let family =
+            FAMILIES.iter().find(|family| family.model_type == model_type).ok_or_else(|| {
+                let known = FAMILIES.map(|family| family.model_type).join(", ");
+                format!("the model type is `{model_type}`, expected one of {known}")
+            })?;
+        let config = outer.get("text_config").filter(|inner| inner.is_object()).unwrap_or(outer);
+        let size = |key: &str| match field::<usize>(config, key)? {
+            Some(0) => Err(format!("`{key}` is 0")),
+            size => size.ok_or_else(|| format!("`{key}` is missing")),
+        };
+        if let Some(activation) =
+            field::<String>(config, "hidden_act")?.filter(|name| name != "silu" && name != "swish")
+        {
+            return Err(format!("`hidden_act` is `{activation}`, but only `silu` is supported"));
+        }
+        if let Some(quantization) = field::<Value>(outer, "quantization_config")? {
+            let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
+            return Err(format!(
+                "the weights are quantised ({method}), but only bf16, f16 and f32 are supported"
+            ));
+        }
+        let experts_key = if config.get("num_local_experts").is_some() {
+            "num_local_experts"
+        } else {
+            "num_experts"
+        };
+        let (experts, top_k) = (size(experts_key)?, size("num_experts_per_tok")?);
+        check_limits(experts, top_k).map_err(|error| error.to_string())?;
+        if top_k > experts {
+            return Err(format!(
+                "`num_experts_per_tok` is {top_k}, but there are {experts} experts"
+            ));
+        }
+        Ok(Self {
+            layers: size("num_hidden_layers")?,
+            hidden: size("hidden_size")?,
+            intermediate: size(family.width_key)?,
+            experts,
+            top_k,
+            renormalize: family.always_renormalizes
+                || field(config, "norm_topk_prob")?.unwrap_or(false),
+            has_shared_expert: field::<usize>(config, "shared_expert_intermediate_size")?
+                .is_some_and(|width| width > 0),
+            dense_layers: field(config, "mlp_only_layers")?.unwrap_or_default(),
+            sparse_step: field(config, "decoder_sparse_step")?.unwrap_or(1),
+            model_type,
+        })
+    }
+
+    /// Checks that `layer` exists and has experts.
+    pub fn check_layer(&self, layer: usize) -> Result<()> {
+        if layer >= self.layers {
+            return Err(Error::LayerOutOfRange { layer, layers: self.layers });
+        }
+        if self.dense_layers.contains(&layer) || !(layer + 1).is_multiple_of(self.sparse_step) {
+            return Err(Error::DenseLayer { layer });
+        }
+        Ok(())
+    }
+}
+
+/// The value of `key`, unless it is absent or null.
+fn field<T: DeserializeOwned>(config: &Value, key: &str) -> Result<Option<T>, String> {
+    serde_json::from_value(config[key].clone()).map_err(|error| format!("`{key}`: {error}"))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    serde_json::from_reader(BufReader::new(file))
+        .map_err(|error| Error::file(path, format!("invalid JSON: {error}")))
+}
