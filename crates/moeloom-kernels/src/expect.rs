@@ -6,12 +6,7 @@
 use moeloom_core::{DType, Error, Result, Tensor};
 
 /// Has this dtype and shape, with any strides.
-pub(crate) fn shaped(
-    name: &'static str,
-    tensor: &Tensor,
-    dtype: DType,
-    shape: &[usize],
-) -> Result<()> {
+pub fn shaped(name: &'static str, tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
     if tensor.dtype() != dtype {
         return Err(Error::dtype(name, dtype, tensor.dtype()));
     }
@@ -22,18 +17,13 @@ pub(crate) fn shaped(
 }
 
 /// Has this dtype and shape, and is dense along its last dimension.
-pub(crate) fn rows(
-    name: &'static str,
-    tensor: &Tensor,
-    dtype: DType,
-    shape: &[usize],
-) -> Result<()> {
+pub fn rows(name: &'static str, tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
     shaped(name, tensor, dtype, shape)?;
     layout(name, tensor, tensor.is_dense_along(shape.len() - 1), "dense rows")
 }
 
 /// Has this dtype and shape, and is contiguous.
-pub(crate) fn contiguous(
+pub fn contiguous(
     name: &'static str,
     tensor: &Tensor,
     dtype: DType,

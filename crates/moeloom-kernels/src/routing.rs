@@ -46,6 +46,28 @@ pub struct GroupedRule<'a> {
     pub scale: f32,
 }
 
+impl GroupedRule<'_> {
+    /// Checks that the groups divide `experts`, and that the kept ones hold `top_k`.
+    pub fn check(&self, experts: usize, top_k: usize) -> Result<()> {
+        let GroupedRule { groups, top_groups, .. } = *self;
+        if groups == 0 || !experts.is_multiple_of(groups) {
+            return Err(Error::invalid(
+                "groups",
+                format!("a divisor of the {experts} experts"),
+                groups,
+            ));
+        }
+        if !(1..=groups).contains(&top_groups) {
+            return Err(Error::invalid("top_groups", format!("1 to {groups}"), top_groups));
+        }
+        check_choosable(top_k, experts / groups * top_groups)?;
+        if self.sum_best_two && experts / groups < 2 {
+            return Err(Error::invalid("groups", "groups of two experts or more", groups));
+        }
+        Ok(())
+    }
+}
+
 /// Checks the counts of experts and of choices against the limits.
 pub fn check_limits(experts: usize, top_k: usize) -> Result<()> {
     Error::check_limit("the number of experts", experts as u128, MAX_EXPERTS)?;
@@ -65,7 +87,12 @@ fn check_slots(logits: &Tensor, per_slot: &Tensor) -> Result<[usize; 3]> {
     Ok([tokens, experts, top_k])
 }
 
+<<<<<<< HEAD
 pub(crate) fn check_choosable(top_k: usize, candidates: usize) -> Result<()> {
+=======
+/// Checks that there are `top_k` candidates to choose.
+pub fn check_choosable(top_k: usize, candidates: usize) -> Result<()> {
+>>>>>>> 58e5de3 (Add the checked operators and the differentiable layer)
     if top_k <= candidates {
         return Ok(());
     }
@@ -95,21 +122,7 @@ pub fn route_grouped(
     weights: &Tensor,
 ) -> Result<()> {
     let [tokens, experts, top_k] = check_slots(logits, weights)?;
-    let GroupedRule { groups, top_groups, .. } = rule;
-    if groups == 0 || !experts.is_multiple_of(groups) {
-        return Err(Error::invalid(
-            "groups",
-            format!("a divisor of the {experts} experts"),
-            groups,
-        ));
-    }
-    if !(1..=groups).contains(&top_groups) {
-        return Err(Error::invalid("top_groups", format!("1 to {groups}"), top_groups));
-    }
-    check_choosable(top_k, experts / groups * top_groups)?;
-    if rule.sum_best_two && experts / groups < 2 {
-        return Err(Error::invalid("groups", "groups of two experts or more", groups));
-    }
+    rule.check(experts, top_k)?;
     if let Some(bias) = rule.bias {
         expect::contiguous("bias", bias, DType::F32, &[experts])?;
     }

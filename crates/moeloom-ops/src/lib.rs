@@ -1,1 +1,57 @@
 //! Checked mixture-of-experts operators for CPUs and NVIDIA GPUs.
+//!
+//! Every operator runs on the device of its first input, in f32, f16 or bf16, with sums in f32. It
+//! gives the same bits on every run, and never waits for the GPU, so it can be captured in a graph.
+//!
+//! Inputs may have any strides; one that a kernel cannot read in place is copied first. Functions
+//! ending in `_into` write to the caller's tensors, and allocate nothing unless such a copy is
+//! needed. Shapes are written with T tokens, H hidden width, I expert width, E experts and k
+//! experts for each token.
+//!
+//! ```
+//! use moeloom_ops::{Device, RoutingOptions, Tensor, route};
+//!
+//! let device = Device::auto();
+//! let tokens = Tensor::from_slice(&[1f32, 2., 3., 4.], &[2, 2], &device)?;
+//! let logits = Tensor::from_slice(&[0f32, 1., 1., 5., 0., 5.], &[2, 3], &device)?;
+//!
+//! let plan = route(&logits, RoutingOptions { top_k: 2, renormalize: true })?;
+//! let dispatched = plan.dispatch(&tokens)?;
+//! assert_eq!(dispatched.expert_offsets().to_vec::<u32>()?, [0, 1, 2, 4]);
+//!
+//! // With experts that do nothing, combining gives the tokens back.
+//! let output = dispatched.combine(dispatched.values())?;
+//! assert_eq!(output.to_vec::<f32>()?, [1., 2., 3., 4.]);
+//! # Ok::<(), moeloom_ops::Error>(())
+//! ```
+
+mod check;
+mod dispatch;
+mod experts;
+mod gradient;
+mod grouped_matmul;
+mod inference;
+mod layout;
+mod router;
+mod routing;
+
+pub use dispatch::{CombineGradientStrategy, CombineGradients, Dispatched};
+pub use experts::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients, SwiGluExperts};
+pub use gradient::WeightGradient;
+pub use grouped_matmul::{
+    GroupedMatmulGradients, grouped_matmul_nt, grouped_matmul_nt_backward, grouped_matmul_nt_into,
+    grouped_matmul_nt_workspace_bytes,
+};
+pub use inference::{moe_forward, moe_forward_into, moe_workspace_bytes};
+pub use layout::{cast, contiguous, copy};
+pub use moeloom_core::*;
+pub use moeloom_kernels::{
+    packing::NONE as NO_ROW,
+    routing::{MAX_EXPERTS, MAX_TOP_K},
+};
+pub use router::{Router, RouterGradients, RouterTape};
+pub use routing::{
+    GroupScore, GroupedRoutingOptions, RouterScoring, RouterWeightOptions, Routing, RoutingOptions,
+    RoutingPlan, RoutingTape, route, route_grouped, route_into, selected_router_backward,
+    selected_router_weights,
+};

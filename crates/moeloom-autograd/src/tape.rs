@@ -1,0 +1,92 @@
+//! The layer's backward pass.
+
+use moeloom_ops::{
+    ExpertsRequest, ExpertsTape, Result, RouterGradients, RouterTape, RoutingPlan, Tensor,
+    WeightGradient,
+};
+
+/// What a forward pass saves: the tokens, the pre-activations and the routing.
+#[derive(Clone, Debug)]
+pub struct MoeTape {
+    pub(crate) router: RouterTape,
+    pub(crate) experts: ExpertsTape,
+}
+
+/// The gradients of a layer, each with the shape and dtype of what it is the gradient of.
+#[derive(Clone, Debug)]
+pub struct MoeGradients<T = Tensor> {
+    /// `[T,H]`, through the router and the experts.
+    pub tokens: T,
+    /// `[E,H]`.
+    pub router: T,
+    /// `[E,2I,H]`, gate rows first, also for experts whose `gate` and `up` are separate.
+    pub gate_up: T,
+    /// `[E,H,I]`.
+    pub down: T,
+}
+
+/// The gradients that [`MoeTape::backward_with`] computes. The default is all, in new tensors.
+#[derive(Clone, Copy, Debug)]
+pub struct GradientRequest<'a> {
+    /// Whether to compute the gradient of the tokens.
+    pub tokens: bool,
+    /// The router's weight.
+    pub router: WeightGradient<'a>,
+    /// The experts' `gate` and `up`.
+    pub gate_up: WeightGradient<'a>,
+    /// The experts' `down`.
+    pub down: WeightGradient<'a>,
+}
+
+impl Default for GradientRequest<'_> {
+    fn default() -> Self {
+        let new = WeightGradient::New;
+        Self { tokens: true, router: new, gate_up: new, down: new }
+    }
+}
+
+impl MoeTape {
+    /// The experts that each token chose, and their weights.
+    pub fn routing(&self) -> &RoutingPlan {
+        self.router.routing()
+    }
+
+    /// The bytes that the tape keeps alive, beyond the tokens and the weights.
+    pub fn saved_bytes(&self) -> usize {
+        self.router.saved_bytes() + self.experts.saved_bytes()
+    }
+
+    /// All four gradients, given `grad [T,H]` of the output.
+    pub fn backward(&self, grad: &Tensor) -> Result<MoeGradients> {
+        let all = self.backward_with(grad, GradientRequest::default())?;
+        let [tokens, router, gate_up, down] = [all.tokens, all.router, all.gate_up, all.down]
+            .map(|gradient| gradient.expect("the default request returns every gradient"));
+        Ok(MoeGradients { tokens, router, gate_up, down })
+    }
+
+    /// The requested gradients. One that is frozen or accumulated is `None`.
+    ///
+    /// Every buffer is checked before any is added to.
+    pub fn backward_with(
+        &self,
+        grad: &Tensor,
+        request: GradientRequest<'_>,
+    ) -> Result<MoeGradients<Option<Tensor>>> {
+        let GradientRequest { tokens, router, gate_up, down } = request;
+        self.router.check_request(router)?;
+        let routing_weights = tokens || router.is_wanted();
+        let experts = self
+            .experts
+            .backward(grad, ExpertsRequest { tokens, routing_weights, gate_up, down })?;
+        let router = match &experts.routing_weights {
+            Some(grad_weights) => self.router.backward(grad_weights, tokens, router)?,
+            None => RouterGradients::default(),
+        };
+        Ok(MoeGradients {
+            tokens: experts.tokens.map(|slots| slots.sum(router.tokens.as_ref())).transpose()?,
+            router: router.weight,
+            gate_up: experts.gate_up,
+            down: experts.down,
+        })
+    }
+}

@@ -1,0 +1,202 @@
+//! The forward pass through the experts.
+
+use moeloom_core::{Carver, Result, Tensor, Workspace};
+use moeloom_kernels::{
+    gemm::{self, Operand, Projection, SwiGlu},
+    packing::{Packing, PackingBuffers, pack},
+    rows,
+};
+
+use super::{ExpertsTape, SwiGluExperts};
+use crate::{
+    Dispatched, Routing, RoutingPlan, check,
+    layout::{aligned_rows, allocate, dense_rows, empty_like, write_rows},
+};
+
+/// The packed rows between the two products, and after them.
+struct RowScratch {
+    activations: Tensor,
+    outputs: Tensor,
+}
+
+impl RowScratch {
+    fn carve(carver: &mut Carver<'_>, experts: &SwiGluExperts, rows: usize) -> Result<Self> {
+        Ok(Self {
+            activations: carver.take(&[rows, experts.intermediate()], experts.dtype())?,
+            outputs: aligned_rows(carver, [rows, experts.hidden()], experts.dtype())?,
+        })
+    }
+}
+
+/// All the scratch of a forward pass that saves nothing.
+pub(crate) struct RoutedScratch {
+    /// For a caller that has logits and not yet a plan.
+    pub(crate) plan: RoutingPlan,
+    buffers: PackingBuffers,
+    rows: RowScratch,
+}
+
+impl RoutedScratch {
+    pub(crate) fn carve(
+        carver: &mut Carver<'_>,
+        experts: &SwiGluExperts,
+        tokens: usize,
+        top_k: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            buffers: PackingBuffers::carve(carver, tokens, top_k, experts.count())?,
+            plan: RoutingPlan::carve(carver, [tokens, top_k], experts.count())?,
+            rows: RowScratch::carve(carver, experts, tokens * top_k)?,
+        })
+    }
+
+    /// Runs `experts` on checked arguments, as `self.plan` says.
+    pub(crate) fn run(
+        self,
+        experts: &SwiGluExperts,
+        tokens: &Tensor,
+        output: &Tensor,
+    ) -> Result<()> {
+        let packing = pack(self.plan.expert_indices(), self.buffers)?;
+        let input = Operand::by_token(tokens);
+        experts.apply(&packing, input, None, &self.rows)?;
+        write_rows(output, |output| {
+            rows::sum_slots(&packing, &self.rows.outputs, Some(self.plan.weights()), None, output)
+        })
+    }
+}
+
+impl SwiGluExperts {
+    /// Routes `tokens [T,H]` by `logits [T,E]`, and gives each one's weighted sum of its experts.
+    ///
+    /// It never builds the packed input, and has the bits of the separate steps.
+    pub fn forward(
+        &self,
+        tokens: &Tensor,
+        logits: &Tensor,
+        routing: impl Into<Routing>,
+    ) -> Result<Tensor> {
+        let routing = routing.into();
+        let (output, mut workspace) = self.output_and_workspace(tokens, routing.top_k())?;
+        self.forward_into(tokens, logits, routing, &output, &mut workspace).map(|()| output)
+    }
+
+    /// Like [`forward`](Self::forward), into `output [T,H]`.
+    pub fn forward_into(
+        &self,
+        tokens: &Tensor,
+        logits: &Tensor,
+        routing: impl Into<Routing>,
+        output: &Tensor,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (routing, count) = (routing.into(), self.check_tokens(tokens)?);
+        check::float::<2>("logits", logits)?;
+        check::exactly("logits", logits, self.device(), logits.dtype(), &[count, self.count()])?;
+        routing.check(self.count(), self.device())?;
+        let scratch = self.scratch(tokens, routing.top_k(), output, workspace)?;
+        scratch.plan.fill(logits, &routing)?;
+        scratch.run(self, &dense_rows(tokens)?, output)
+    }
+
+    /// Like [`forward`](Self::forward), for tokens that are already routed.
+    pub fn forward_routed(&self, tokens: &Tensor, plan: &RoutingPlan) -> Result<Tensor> {
+        let (output, mut workspace) = self.output_and_workspace(tokens, plan.top_k())?;
+        self.forward_routed_into(tokens, plan, &output, &mut workspace).map(|()| output)
+    }
+
+    /// Like [`forward_routed`](Self::forward_routed), into `output [T,H]`.
+    pub fn forward_routed_into(
+        &self,
+        tokens: &Tensor,
+        plan: &RoutingPlan,
+        output: &Tensor,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        self.check_plan(tokens, plan)?;
+        let scratch = self.scratch(tokens, plan.top_k(), output, workspace)?;
+        RoutedScratch { plan: plan.clone(), ..scratch }.run(self, &dense_rows(tokens)?, output)
+    }
+
+    /// The workspace that the `_into` forms need for up to `tokens` tokens.
+    pub fn workspace_bytes(&self, tokens: usize, top_k: usize) -> Result<usize> {
+        Workspace::measure(self.device(), |carver| {
+            RoutedScratch::carve(carver, self, tokens, top_k)
+        })
+    }
+
+    /// Applies each packed row's expert to it, giving `[T·k,H]`. Padding rows give zeros.
+    pub fn forward_dispatched(&self, dispatched: &Dispatched) -> Result<Tensor> {
+        let (packing, values) = (&dispatched.packing, dispatched.values());
+        check::like("dispatched", values, &self.gate, &[packing.rows(), self.hidden()])?;
+        self.check_count("dispatched", packing.experts())?;
+        let scratch = RowScratch {
+            activations: empty_like(values, &[packing.rows(), self.intermediate()])?,
+            outputs: empty_like(values, values.shape())?,
+        };
+        self.apply(packing, Operand::in_order(&dense_rows(values)?), None, &scratch)?;
+        rows::zero_padding(packing, false, &scratch.outputs).map(|()| scratch.outputs)
+    }
+
+    /// Like [`forward_routed`](Self::forward_routed) and with its bits, also giving a tape.
+    ///
+    /// The tape shares `tokens`, the plan and the weights, which must not change before its
+    /// backward pass. The only activations that it owns are the pre-activations `[T·k,2I]`.
+    pub fn forward_training(
+        &self,
+        tokens: &Tensor,
+        plan: &RoutingPlan,
+    ) -> Result<(Tensor, ExpertsTape)> {
+        self.check_plan(tokens, plan)?;
+        let (rows, tokens) = (plan.tokens() * plan.top_k(), dense_rows(tokens)?);
+        let pre_activations = empty_like(&tokens, &[rows, 2 * self.intermediate()])?;
+        let output = empty_like(&tokens, tokens.shape())?;
+        let scratch = allocate(tokens.device(), |carver| RowScratch::carve(carver, self, rows))?;
+        let (experts, packing, weights) = (self.readable()?, plan.pack()?, plan.weights().clone());
+        experts.apply(&packing, Operand::by_token(&tokens), Some(&pre_activations), &scratch)?;
+        rows::sum_slots(&packing, &scratch.outputs, Some(&weights), None, &output)?;
+        Ok((output, ExpertsTape { experts, tokens, packing, weights, pre_activations }))
+    }
+
+    fn output_and_workspace(&self, tokens: &Tensor, top_k: usize) -> Result<(Tensor, Workspace)> {
+        let bytes = self.workspace_bytes(self.check_tokens(tokens)?, top_k)?;
+        Ok((empty_like(tokens, tokens.shape())?, Workspace::new(bytes, tokens.device())?))
+    }
+
+    /// Checks `output`, and cuts up `workspace`.
+    fn scratch(
+        &self,
+        tokens: &Tensor,
+        top_k: usize,
+        output: &Tensor,
+        workspace: &mut Workspace,
+    ) -> Result<RoutedScratch> {
+        check::like("output", output, tokens, tokens.shape())?;
+        RoutedScratch::carve(
+            &mut workspace.carver(tokens.device())?,
+            self,
+            tokens.shape()[0],
+            top_k,
+        )
+    }
+
+    /// Both products, leaving each real row's result in `scratch.outputs`.
+    fn apply(
+        &self,
+        packing: &Packing,
+        input: Operand<'_>,
+        pre_activations: Option<&Tensor>,
+        scratch: &RowScratch,
+    ) -> Result<()> {
+        let (Self { gate, up, down, .. }, activations) = (&self.readable()?, &scratch.activations);
+        gemm::swiglu(SwiGlu { packing, input, gate, up, activations, pre_activations })?;
+        gemm::project(Projection {
+            packing: Some(packing),
+            input: Operand::in_order(activations),
+            weights: down,
+            more_weights: None,
+            output: &scratch.outputs,
+            output_by_slot: false,
+        })
+    }
+}

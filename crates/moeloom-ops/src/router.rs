@@ -1,0 +1,154 @@
+//! The router: a projection from tokens to f32 logits, and the routing that follows it.
+
+use moeloom_core::{DType, Result, Tensor};
+use moeloom_kernels::gemm::{self, Operand, Projection};
+
+use crate::{
+    Routing, RoutingPlan, RoutingTape, WeightGradient, check,
+    layout::{aligned_rows, allocate, dense_rows, dense_weights},
+};
+
+/// A router's weight `[E,H]` and its rule for choosing experts. Cheap to clone.
+///
+/// Its logits are f32 whatever the weight's dtype, since rounding them would reroute tokens.
+#[derive(Clone, Debug)]
+pub struct Router {
+    weight: Tensor,
+    routing: Routing,
+}
+
+/// What [`Router::forward_training`] saves: the tokens, the logits and the plan.
+#[derive(Clone, Debug)]
+pub struct RouterTape {
+    weight: Tensor,
+    tokens: Tensor,
+    routing: RoutingTape,
+}
+
+/// The new tensors that [`RouterTape::backward`] was asked for.
+#[derive(Clone, Debug, Default)]
+pub struct RouterGradients {
+    /// `[T,H]`.
+    pub tokens: Option<Tensor>,
+    /// `[E,H]`.
+    pub weight: Option<Tensor>,
+}
+
+/// `output = input · weightᵀ`.
+fn project(input: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+    gemm::project(Projection {
+        packing: None,
+        input: Operand::in_order(input),
+        weights: &dense_weights(&weight.unsqueeze(0)?)?,
+        more_weights: None,
+        output,
+        output_by_slot: false,
+    })
+}
+
+impl Router {
+    /// A router that shares `weight [E,H]`.
+    pub fn new(weight: Tensor, routing: impl Into<Routing>) -> Result<Self> {
+        let (routing, [experts, _]) = (routing.into(), check::float("router", &weight)?);
+        routing.check(experts, weight.device())?;
+        Ok(Self { weight, routing })
+    }
+
+    /// `[E,H]`.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// How it chooses experts.
+    pub fn routing(&self) -> &Routing {
+        &self.routing
+    }
+
+    /// The f32 logits `[T,E]` of `tokens [T,H]`.
+    pub fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
+        let count = check::tokens(tokens, &self.weight, self.weight.shape()[1])?;
+        let logits = Tensor::empty(&[count, self.weight.shape()[0]], DType::F32, tokens.device())?;
+        self.write_logits(&dense_rows(tokens)?, &logits).map(|()| logits)
+    }
+
+    /// Routes `tokens [T,H]`.
+    pub fn route(&self, tokens: &Tensor) -> Result<RoutingPlan> {
+        RoutingPlan::choose(&self.logits(tokens)?, &self.routing)
+    }
+
+    /// Like [`route`](Self::route), for a backward pass. The tape shares `tokens` and the weight.
+    pub fn forward_training(&self, tokens: &Tensor) -> Result<RouterTape> {
+        self.record(tokens, |logits| RoutingPlan::choose(logits, &self.routing))
+    }
+
+    /// Like [`forward_training`](Self::forward_training), with recorded `ids [T,k]` as its choice.
+    pub fn replay_training(&self, tokens: &Tensor, ids: &Tensor) -> Result<RouterTape> {
+        let options = self.routing.weight_options();
+        self.record(tokens, |logits| RoutingPlan::from_logits(ids, logits, options))
+    }
+
+    fn record(
+        &self,
+        tokens: &Tensor,
+        plan: impl FnOnce(&Tensor) -> Result<RoutingPlan>,
+    ) -> Result<RouterTape> {
+        let logits = self.logits(tokens)?;
+        let options = self.routing.weight_options();
+        let routing = RoutingTape { plan: plan(&logits)?, logits, options };
+        Ok(RouterTape { weight: self.weight.clone(), tokens: tokens.clone(), routing })
+    }
+
+    pub(crate) fn write_logits(&self, tokens: &Tensor, logits: &Tensor) -> Result<()> {
+        project(tokens, &self.weight, logits)
+    }
+}
+
+impl RouterTape {
+    /// The selection and its weights.
+    pub fn routing(&self) -> &RoutingPlan {
+        self.routing.routing()
+    }
+
+    /// The bytes of logits and ids that the tape keeps alive.
+    pub fn saved_bytes(&self) -> usize {
+        self.routing.logits.bytes() + self.routing().expert_indices().bytes()
+    }
+
+    /// Checks `weight` as [`backward`](Self::backward) will, before other gradients accumulate.
+    pub fn check_request(&self, weight: WeightGradient<'_>) -> Result<()> {
+        weight.check("router", self.weight.device(), self.weight.shape())
+    }
+
+    /// The gradients of the tokens, if `tokens`, and of the weight, given `grad_weights [T,k]`.
+    pub fn backward(
+        &self,
+        grad_weights: &Tensor,
+        tokens: bool,
+        weight: WeightGradient<'_>,
+    ) -> Result<RouterGradients> {
+        self.check_request(weight)?;
+        let (device, dtype) = (self.tokens.device(), self.tokens.dtype());
+        let ([count, hidden], experts) = (self.tokens.dims("tokens")?, self.weight.shape()[0]);
+        let new_rows =
+            |width| allocate(device, |carver| aligned_rows(carver, [count, width], dtype));
+        let grad_logits = self.routing.backward_into(grad_weights, || new_rows(experts))?;
+        let weight = weight.produce(&self.tokens, &[experts, hidden], |output, accumulate| {
+            let scratch = allocate(device, |carver| {
+                gemm::WeightGradient::dense_scratch(carver, count, [experts, hidden])
+            })?;
+            gemm::weight_gradient(gemm::WeightGradient {
+                packing: None,
+                left: Operand::in_order(&grad_logits),
+                right: Operand::in_order(&dense_rows(&self.tokens)?),
+                output: &output.unsqueeze(0)?,
+                accumulate,
+                scratch: Some(&scratch),
+            })
+        })?;
+        let tokens = tokens.then(|| new_rows(hidden)).transpose()?;
+        if let Some(output) = &tokens {
+            project(&grad_logits, &self.weight.transpose(0, 1)?, output)?;
+        }
+        Ok(RouterGradients { tokens, weight })
+    }
+}
