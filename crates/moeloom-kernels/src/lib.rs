@@ -23,8 +23,8 @@ pub mod copy;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub mod few_tokens;
 pub mod expect;
+pub mod few_tokens;
 pub mod gemm;
 pub mod packing;
 pub mod routing;

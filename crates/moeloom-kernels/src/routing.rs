@@ -87,12 +87,8 @@ fn check_slots(logits: &Tensor, per_slot: &Tensor) -> Result<[usize; 3]> {
     Ok([tokens, experts, top_k])
 }
 
-<<<<<<< HEAD
-pub(crate) fn check_choosable(top_k: usize, candidates: usize) -> Result<()> {
-=======
 /// Checks that there are `top_k` candidates to choose.
 pub fn check_choosable(top_k: usize, candidates: usize) -> Result<()> {
->>>>>>> 58e5de3 (Add the checked operators and the differentiable layer)
     if top_k <= candidates {
         return Ok(());
     }
