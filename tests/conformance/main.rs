@@ -1,0 +1,23 @@
+//! The conformance suite. Each test has one body, which runs on every backend.
+//!
+//! GPU instances have `cuda` in their names and are ignored by default; asked for with `--ignored`,
+//! they fail if there is no GPU. Big cases have `large` in their names.
+
+#[macro_use]
+mod support;
+
+mod concurrency;
+mod copies;
+mod dispatch;
+mod errors;
+mod experts;
+#[cfg(feature = "cuda")]
+mod graphs;
+mod grouped_matmul;
+mod grouped_routing;
+mod invariance;
+mod large_offsets;
+mod layer;
+mod properties;
+mod routing;
+mod selected_routing;
