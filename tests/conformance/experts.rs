@@ -61,6 +61,7 @@ fn check_experts(case: &LayerCase, experts: &SwiGluExperts) -> Result<()> {
 
     check("rows", Some(experts.forward_dispatched(&plan.dispatch(&case.tokens)?)?), &outputs);
     let (output, tape) = experts.forward_training(&case.tokens, &plan)?;
+    assert_same_bits("inference", &experts.forward_routed(&case.tokens, &plan)?, &output);
     check("output", Some(output), &dispatch.combine(&outputs, &weights, hidden));
     let gradients = tape.backward(&case.grad, ExpertsRequest::default())?;
     let per_slot = f64s(gradients.routing_weights.as_ref().unwrap());
@@ -80,7 +81,7 @@ fn check_experts(case: &LayerCase, experts: &SwiGluExperts) -> Result<()> {
 }
 
 fn a_callers_routing_matches_the_reference(device: &Device) -> Result<()> {
-    for sizes in [[40, 64, 64, 4, 3], [17, 35, 19, 3, 5]] {
+    for sizes in [[40, 64, 64, 4, 3], [1, 72, 40, 3, 9], [16, 136, 24, 3, 4], [17, 35, 19, 3, 5]] {
         for dtype in [BF16, F16, F32] {
             let case = LayerCase::new(sizes, dtype, device)?;
             check_experts(&case, &case.experts()?)?;

@@ -27,9 +27,12 @@ fn a_token_has_the_same_bits_in_any_batch(device: &Device) -> Result<()> {
     for (dtype, sizes) in
         [(BF16, [140, 192, 128, 8, 3]), (F16, [140, 136, 72, 40, 6]), (F32, [140, 67, 33, 5, 2])]
     {
-        check_batches(&LayerCase::new(sizes, dtype, device)?, &[1, 2, 3, 8, 9, 17, 64, 65, 140])?;
+        check_batches(
+            &LayerCase::new(sizes, dtype, device)?,
+            &[1, 2, 3, 4, 8, 9, 16, 17, 64, 65, 140],
+        )?;
     }
-    Ok(())
+    check_batches(&LayerCase::new([20, 2312, 24, 4, 2], BF16, device)?, &[1, 5, 16])
 }
 
 fn a_step_repeats_exactly(device: &Device) -> Result<()> {

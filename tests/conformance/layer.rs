@@ -25,7 +25,7 @@ fn check_shapes(shapes: &[Sizes], device: &Device) -> Result<()> {
 
 fn aligned_shapes(device: &Device) -> Result<()> {
     check_shapes(
-        &[[1, 64, 64, 8, 2], [33, 128, 64, 8, 2], [150, 72, 136, 3, 2], [20, 264, 24, 40, 6]],
+        &[[1, 64, 64, 8, 8], [33, 128, 64, 8, 2], [150, 72, 136, 3, 2], [20, 264, 24, 40, 6]],
         device,
     )
 }

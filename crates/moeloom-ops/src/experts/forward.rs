@@ -2,6 +2,7 @@
 
 use moeloom_core::{Carver, Result, Tensor, Workspace};
 use moeloom_kernels::{
+    few_tokens::{self, FewTokens},
     gemm::{self, Operand, Projection, SwiGlu},
     packing::{Packing, PackingBuffers, pack},
     rows,
@@ -9,7 +10,7 @@ use moeloom_kernels::{
 
 use super::{ExpertsTape, SwiGluExperts};
 use crate::{
-    Dispatched, Routing, RoutingPlan, check,
+    Dispatched, Router, Routing, RoutingOptions, RoutingPlan, check,
     layout::{aligned_rows, allocate, dense_rows, empty_like, write_rows},
 };
 
@@ -31,7 +32,7 @@ impl RowScratch {
 /// All the scratch of a forward pass that saves nothing.
 pub(crate) struct RoutedScratch {
     /// For a caller that has logits and not yet a plan.
-    pub(crate) plan: RoutingPlan,
+    plan: RoutingPlan,
     buffers: PackingBuffers,
     rows: RowScratch,
 }
@@ -51,18 +52,52 @@ impl RoutedScratch {
     }
 
     /// Runs `experts` on checked arguments, as `self.plan` says.
-    pub(crate) fn run(
+    fn run(self, experts: &SwiGluExperts, tokens: &Tensor, output: &Tensor) -> Result<()> {
+        let (experts, tokens) = (&experts.readable()?, &dense_rows(tokens)?);
+        let (ids, weights) = (self.plan.expert_indices(), self.plan.weights());
+        write_rows(output, |output| {
+            let routing = few_tokens::Routing::Given { ids, weights };
+            if self.try_few_tokens(experts, tokens, routing, output)? {
+                return Ok(());
+            }
+            let packing = pack(ids, self.buffers.clone())?;
+            experts.apply(&packing, Operand::by_token(tokens), None, &self.rows)?;
+            rows::sum_slots(&packing, &self.rows.outputs, Some(weights), None, output)
+        })
+    }
+
+    /// Like `run`, routing by `router` with `logits` as scratch.
+    pub(crate) fn route_and_run(
         self,
+        (router, logits): (&Router, &Tensor),
         experts: &SwiGluExperts,
         tokens: &Tensor,
         output: &Tensor,
     ) -> Result<()> {
-        let packing = pack(self.plan.expert_indices(), self.buffers)?;
-        let input = Operand::by_token(tokens);
-        experts.apply(&packing, input, None, &self.rows)?;
+        let (experts, tokens) = (&experts.readable()?, &dense_rows(tokens)?);
         write_rows(output, |output| {
-            rows::sum_slots(&packing, &self.rows.outputs, Some(self.plan.weights()), None, output)
+            if let Routing::Softmax(RoutingOptions { top_k, renormalize }) = *router.routing() {
+                let weights = router.weight();
+                let routing = few_tokens::Routing::Router { weights, top_k, renormalize, logits };
+                if self.try_few_tokens(experts, tokens, routing, output)? {
+                    return Ok(());
+                }
+            }
+            router.write_logits(tokens, logits)?;
+            self.plan.fill(logits, router.routing())?;
+            self.run(experts, tokens, output)
         })
+    }
+
+    fn try_few_tokens(
+        &self,
+        SwiGluExperts { gate, up, down, .. }: &SwiGluExperts,
+        tokens: &Tensor,
+        routing: few_tokens::Routing<'_>,
+        output: &Tensor,
+    ) -> Result<bool> {
+        let activations = &self.rows.activations;
+        FewTokens { tokens, routing, gate, up, down, activations, output }.try_run()
     }
 }
 
@@ -96,7 +131,7 @@ impl SwiGluExperts {
         routing.check(self.count(), self.device())?;
         let scratch = self.scratch(tokens, routing.top_k(), output, workspace)?;
         scratch.plan.fill(logits, &routing)?;
-        scratch.run(self, &dense_rows(tokens)?, output)
+        scratch.run(self, tokens, output)
     }
 
     /// Like [`forward`](Self::forward), for tokens that are already routed.
@@ -115,7 +150,7 @@ impl SwiGluExperts {
     ) -> Result<()> {
         self.check_plan(tokens, plan)?;
         let scratch = self.scratch(tokens, plan.top_k(), output, workspace)?;
-        RoutedScratch { plan: plan.clone(), ..scratch }.run(self, &dense_rows(tokens)?, output)
+        RoutedScratch { plan: plan.clone(), ..scratch }.run(self, tokens, output)
     }
 
     /// The workspace that the `_into` forms need for up to `tokens` tokens.
