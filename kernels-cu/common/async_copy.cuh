@@ -20,6 +20,17 @@ __device__ __forceinline__ void copy_async(uint32_t target, const void* source, 
   }
 }
 
+// Like copy_async with all 16 bytes or none valid, which takes far fewer instructions. It does
+// nothing unless `wanted`, without the branch that would keep copies from being issued in a burst.
+__device__ __forceinline__ void copy_chunk_async(uint32_t target, const void* source, bool valid,
+                                                 bool wanted = true) {
+  asm volatile(
+      "{\n.reg .pred zeros, wanted;\nsetp.eq.u32 zeros, %2, 0;\nsetp.ne.u32 wanted, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros;\n}" ::"r"(target),
+      "l"(source), "r"(uint32_t{valid}), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // Closes the group of this thread's copies since the last commit.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -48,6 +48,7 @@ struct StagedTile {
   // How many of a chunk's features the output has.
   __device__ __forceinline__ uint32_t valid_in(uint32_t chunk) const {
     const uint32_t left = tiling.features - tile.feature, first = chunk * kPerChunk;
+    if constexpr (kAligned) return first < left ? kPerChunk : 0;
     return first < left ? min(left - first, kPerChunk) : 0;
   }
 
@@ -61,10 +62,12 @@ struct StagedTile {
 
   __device__ __forceinline__ void write(T* target, Chunk chunk, uint32_t valid) const {
     if constexpr (kAligned) {
-      if (output.streaming)
-        __stcs(reinterpret_cast<uint4*>(target), __builtin_bit_cast(uint4, chunk));
-      else
-        __stwb(reinterpret_cast<uint4*>(target), __builtin_bit_cast(uint4, chunk));
+      // Predicated by hand: a branch would keep the compiler from interleaving the chunks' work.
+      const uint4 bits = __builtin_bit_cast(uint4, chunk);
+      asm volatile(
+          "{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n@p st.global.cs.v4.b32 [%0], "
+          "{%1,%2,%3,%4};\n}" ::"l"(target),
+          "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(valid));
     } else {
 #pragma unroll
       for (uint32_t i = 0; i < kPerChunk; ++i) {
@@ -90,15 +93,15 @@ struct StagedTile {
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kStep >= tile.rows) break;
+        const uint32_t wanted = valid * (first + i * kStep < tile.rows);
         T* target = column + places[i] * output.row_stride;
         if constexpr (std::is_same_v<T, float>) {
-          if (output.kind == Epilogue::kAddF32) {
+          if (output.kind == Epilogue::kAddF32 && wanted) {
             const Chunk old = read(target, valid), sum = values[i];
             values[i] = Chunk::rounded([&](int j) { return old[j] + sum[j]; });
           }
         }
-        write(target, values[i], valid);
+        write(target, values[i], wanted);
       }
     }
   }
@@ -130,69 +133,75 @@ struct StagedTile {
     }
   }
 
-  // The staged values are G. Loads run kAhead rows ahead, since few warps share the latency.
+  // The staged values are G. Eight lanes share a row, and each chunk's registers are refilled from
+  // the next row as soon as they are used, since few warps are there to hide the latency.
   __device__ __forceinline__ void swiglu_backward(const float* row_weights) const {
-    constexpr int kStep = kThreads / kChunks, kAhead = 3;
-    const uint32_t chunk = thread % kChunks, valid = valid_in(chunk), first_row = thread / kChunks;
-    // Idle lanes repeat the tile's first chunk, so that the whole warp stays together.
-    const uint64_t width = tiling.features,
-                   feature = tile.feature + (valid ? chunk * kPerChunk : 0);
+    constexpr int kStep = kThreads / 8, kParts = kChunks / 8, kPartWidth = 8 * kPerChunk;
+    const uint64_t width = tiling.features, feature = tile.feature + thread % 8 * kPerChunk;
     const T* saved = static_cast<const T*>(output.pre_activations) + tile.row * 2 * width + feature;
-    Chunk gates[kAhead], ups[kAhead];
-    const auto fetch = [&](int slot, uint32_t row) {
-      const T* source = saved + min(row, tile.rows - 1) * 2 * width;
-      gates[slot] = read(source, valid);
-      ups[slot] = read(source + width, valid);
+    Chunk gates[kParts] = {}, ups[kParts] = {};
+    const auto valid_at = [&](int part, uint32_t row) {
+      return valid_in(8 * part + thread % 8) * (row < tile.rows);
+    };
+    const auto fetch = [&](int part, uint32_t row) {
+      const T* source = saved + row * 2 * width + part * kPartWidth;
+      const uint32_t valid = valid_at(part, row);
+      if (valid) gates[part] = read(source, valid), ups[part] = read(source + width, valid);
     };
 #pragma unroll
-    for (int slot = 0; slot < kAhead; ++slot) fetch(slot, first_row + slot * kStep);
-    // Each 8 lanes cover a 128-byte line of gate and one of up; they share out the later rows.
-    for (uint32_t row = first_row + (kAhead + chunk % 8) * kStep; row < tile.rows;
-         row += 8 * kStep) {
-      prefetch_to_l2(saved + row * 2 * width);
-      prefetch_to_l2(saved + (row * 2 + 1) * width);
+    for (int part = 0; part < kParts; ++part) fetch(part, thread / 8);
+    // The lanes of a row share out its lines of gate and up.
+    for (uint32_t row = thread / 8 + kStep; valid_at(thread % kParts, row); row += kStep) {
+      prefetch_to_l2(saved + (row * 2 + thread / kParts % 2) * width +
+                     thread % kParts * kPartWidth);
     }
-    for (uint32_t base = 0; base < tile.rows; base += kAhead * kStep) {
+#pragma unroll 1
+    for (uint32_t first = 0; first < tile.rows; first += kStep) {
+      const uint32_t row = first + thread / 8;
+      const uint64_t before = (tile.row + row) * width;
+      T* grad_pre = static_cast<T*>(output.values) + 2 * before + feature;
+      T* weighted = static_cast<T*>(output.weighted_activations) + before + feature;
+      const float weight = row_weights[row];
+      float dot = 0.0f;
+      Chunk grad = staged(row, thread % 8);
 #pragma unroll
-      for (int slot = 0; slot < kAhead; ++slot) {
-        const uint32_t row = base + slot * kStep + first_row, real = min(row, tile.rows - 1);
-        const Chunk gate = gates[slot], up = ups[slot], grad = staged(real, chunk);
-        fetch(slot, row + kAhead * kStep);
-        finish_row(row, feature, row < tile.rows ? valid : 0, gate, up, grad, row_weights[real]);
+      for (int part = 0; part < kParts; ++part) {
+        const uint32_t valid = valid_at(part, row);
+        const Chunk next_grad = part + 1 < kParts ? staged(row, 8 * (part + 1) + thread % 8) : grad;
+        const Backward results = backward(gates[part], ups[part], grad, weight, valid);
+        fetch(part, row + kStep);
+        dot += valid ? results.dot : 0.0f;
+        write(grad_pre + part * kPartWidth, results.gate, valid);
+        write(grad_pre + width + part * kPartWidth, results.up, valid);
+        write(weighted + part * kPartWidth, results.weighted,
+              output.weighted_activations ? valid : 0);
+        grad = next_grad;
+      }
+      dot = warp_sum<8>(dot);
+      if (output.dots && row < tile.rows && thread % 8 == 0) {
+        output.dots[uint64_t{tile.feature / kFeatures} * tiling.packed_rows + tile.row + row] = dot;
       }
     }
   }
 
  private:
-  __device__ __forceinline__ static Chunk rounded(const float (&values)[kPerChunk]) {
-    return Chunk::rounded([&](int i) { return values[i]; });
-  }
+  struct Backward {
+    Chunk gate, up, weighted;
+    float dot;
+  };
 
-  __device__ __forceinline__ void finish_row(uint32_t row, uint64_t feature, uint32_t valid,
-                                             Chunk gate, Chunk up, Chunk grad, float weight) const {
-    float grad_gate[kPerChunk], grad_up[kPerChunk], weighted[kPerChunk], dot = 0.0f;
+  __device__ __forceinline__ static Backward backward(Chunk gate, Chunk up, Chunk grad,
+                                                      float weight, uint32_t valid) {
+    Activation activations[kPerChunk];
+    float dot = 0.0f;
 #pragma unroll
     for (int i = 0; i < kPerChunk; ++i) {
-      const Activation activation = swiglu(gate[i], up[i]);
-      if (kAligned || i < valid) dot = fmaf(grad[i], activation.value, dot);
-      grad_gate[i] = weight * grad[i] * activation.by_gate;
-      grad_up[i] = weight * grad[i] * activation.by_up;
-      weighted[i] = weight * activation.value;
+      activations[i] = swiglu(gate[i], up[i]);
+      if (kAligned || i < valid) dot = fmaf(grad[i], activations[i].value, dot);
     }
-    const uint64_t width = tiling.features, before = (tile.row + row) * width;
-    if (valid) {
-      T* target = static_cast<T*>(output.values) + 2 * before + feature;
-      write(target, rounded(grad_gate), valid);
-      write(target + width, rounded(grad_up), valid);
-      if (output.weighted_activations) {
-        target = static_cast<T*>(output.weighted_activations) + before + feature;
-        write(target, rounded(weighted), valid);
-      }
-    }
-    dot = warp_sum<kChunks>(valid ? dot : 0.0f);
-    if (output.dots && valid && thread % kChunks == 0) {
-      output.dots[uint64_t{tile.feature / kFeatures} * tiling.packed_rows + tile.row + row] = dot;
-    }
+    return {Chunk::rounded([&](int i) { return weight * grad[i] * activations[i].by_gate; }),
+            Chunk::rounded([&](int i) { return weight * grad[i] * activations[i].by_up; }),
+            Chunk::rounded([&](int i) { return weight * activations[i].value; }), dot};
   }
 };
 

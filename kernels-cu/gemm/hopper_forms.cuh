@@ -23,8 +23,9 @@ struct HopperParams {
   const char* gathered;
   uint32_t* counters;       // two sync words
   uint32_t gathered_pitch;  // bytes
-  uint32_t depths[2];       // a projection's length of sum in each of `m_maps`
-  uint32_t box_rows;        // of a projection's `n_map`
+
+  uint32_t depths[2];  // a projection's length of sum in each of `m_maps`
+  uint32_t box_rows;   // of a projection's `n_map`
   uint32_t paired;
   uint32_t stages;
   uint32_t stage_bytes;
@@ -53,8 +54,16 @@ struct StageLoader {
   }
 };
 
-__device__ __forceinline__ uint32_t bytes_before(uint32_t column, uint32_t width) {
-  return column < width ? min(2 * (width - column), 16) : 0;
+// Where `column` is in the row of the token that `holder`, of each eight lanes, has looked up.
+// A step's addresses are all made before its wait, which gives each a register of its own. If
+// copies shared one, each would stall until the one before had left the queue.
+__device__ __forceinline__ const char* gather_source(const HopperParams& p, const char* column,
+                                                     uint32_t token, int holder) {
+  const char* source;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;"
+               : "=l"(source)
+               : "r"(__shfl_sync(kFullWarp, token, holder, 8)), "r"(p.gathered_pitch), "l"(column));
+  return source;
 }
 
 // rows · weightsᵀ. The weights are on the M side, so that the instruction's N can follow the
@@ -148,35 +157,42 @@ struct ProjectionForm {
             int32_t(tile.row + 64 * index) + rows};
   }
 
-  // Eight threads copy each row, and a thread keeps the tokens of its rows for the whole tile.
+  // Eight threads copy each row, and share out the tokens of their rows.
   class Gather {
    public:
     __device__ __forceinline__ Gather(const HopperParams& p, const Tile& tile, uint32_t thread)
-        : thread_(thread), rows_(tile.rows) {
+        : offset_(kM * 128 + swizzled(thread / 8, thread % 8)),
+          rows_(int32_t(tile.rows - thread / 8)),
+          columns_(int32_t(p.depths[0] - thread % 8 * 8)),
+          column_(p.gathered + thread % 8 * 16) {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const uint32_t row = min(8 * pass + thread / 8, rows_ - 1);
-        tokens_[pass] = 8 * pass < rows_ ? p.row_tokens[tile.row + row] : 0;
+      for (int i = 0; 8 * i < kPasses; ++i) {
+        const int32_t row = 8 * (8 * i + thread % 8);
+        tokens_[i] = row < rows_ ? p.row_tokens[tile.row + thread / 8 + row] : 0;
       }
     }
 
-    __device__ __forceinline__ void copy(const HopperParams& p, uint32_t step,
-                                         uint32_t stage) const {
-      const uint32_t first = column(p, step) + thread_ % 8 * 8;
-      const uint32_t valid = bytes_before(first, p.depths[0] + p.depths[1]);
-      const char* source = p.gathered + (valid ? 2 * first : 0);
-      const uint32_t target = stage + kM * 128 + swizzled(thread_ / 8, thread_ % 8);
+    __device__ __forceinline__ void prepare(const HopperParams& p, uint32_t) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass)
+        sources_[pass] = gather_source(p, column_, tokens_[pass / 8], pass % 8);
+    }
+
+    __device__ __forceinline__ void copy(uint32_t stage) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (8 * pass >= rows_) break;
-        copy_async(target + pass * 1024, source + uint64_t{tokens_[pass]} * p.gathered_pitch,
-                   valid);
+        copy_chunk_async(stage + offset_ + pass * 1024, sources_[pass], columns_ > 0,
+                         8 * pass < rows_);
       }
+      columns_ -= 64, column_ += 128;
     }
 
    private:
     static constexpr int kPasses = kMaxGathered / 8;
-    uint32_t thread_, rows_, tokens_[kPasses];
+    uint32_t offset_;
+    int32_t rows_, columns_;  // left from this thread's first row, and from its next column
+    const char *column_, *sources_[kPasses];
+    uint32_t tokens_[(kPasses + 7) / 8];
   };
 };
 
@@ -248,45 +264,66 @@ struct GradientForm {
             int32_t(tile.row + 64 * (kRightOnM ? index : group)), int32_t(tile.group)};
   }
 
-  // A warp copies 32 rows of each step, two at a time. Each lane looks up one of their tokens.
+  // A warp copies 32 rows of each step, with eight threads on each. Each lane looks up one row's
+  // token, four steps ahead: the load queues behind the copies before it.
   class Gather {
    public:
     __device__ __forceinline__ Gather(const HopperParams& p, const Tile& tile, uint32_t thread)
         : thread_(thread),
           padding_(padding(tile)),
-          next_(thread - padding_),
+          next_row_(thread / 32 * 32 + thread / 8 % 4 + thread % 8 * 4 - padding_),
           rows_(tile.group_rows),
-          tokens_(p.row_tokens + tile.group_first) {
-      const uint32_t column = (kRightOnM ? tile.feature : tile.row) + thread % 16 * 8;
-      valid_ = bytes_before(column, kRightOnM ? p.tiling.features : p.tiling.gradient_rows);
-      source_ = p.gathered + (valid_ ? 2 * column : 0);
+          row_tokens_(p.row_tokens + tile.group_first) {
+      const uint32_t column = (kRightOnM ? tile.feature : tile.row) + thread % 8 * 8;
+      columns_ = int32_t((kRightOnM ? p.tiling.features : p.tiling.gradient_rows) - column);
+      column_ = p.gathered + 2 * column;
       look_up();
     }
 
-    __device__ __forceinline__ void copy(const HopperParams& p, uint32_t, uint32_t stage) {
-      const uint32_t token = token_, half = thread_ / 16 % 2, first = thread_ / 32 * 32 + half;
-      look_up();
-      const uint32_t box = stage + thread_ / 8 % 2 * kBoxBytes + thread_ / 32 * 32 * 128;
+    __device__ __forceinline__ void prepare(const HopperParams& p, uint32_t step) {
+      if (step % kAhead == 0) {
 #pragma unroll
-      for (int pass = 0; pass < 16; ++pass) {
-        const uint64_t offset =
-            uint64_t{__shfl_sync(~0u, token, 2 * pass + half)} * p.gathered_pitch;
-        const uint32_t target = box + pass / 4 * 1024 + swizzled(pass % 4 * 2 + half, thread_ % 8);
-        copy_async(target, source_ + offset, first + 2 * pass >= padding_ ? valid_ : 0);
+        for (int i = 0; i < kAhead; ++i)
+          asm volatile("mov.u32 %0, %1;" : "=r"(tokens_[i]) : "r"(later_tokens_[i]));
+        look_up();
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass)
+        sources_[pass] = gather_source(p, column_, tokens_[0], pass);
+#pragma unroll
+      for (int i = 1; i < kAhead; ++i) tokens_[i - 1] = tokens_[i];
+    }
+
+    __device__ __forceinline__ void copy(uint32_t stage) {
+      const uint32_t first = thread_ / 32 * 32 + thread_ / 8 % 4;
+      const uint32_t targets[2] = {stage + swizzled(first, thread_ % 8),
+                                   stage + swizzled(first + 4, thread_ % 8)};
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+        for (int box = 0; box < 2; ++box) {
+          copy_chunk_async(targets[pass % 2] + pass / 2 * 1024 + box * kBoxBytes,
+                           sources_[pass] + 128 * box,
+                           first + 4 * pass >= padding_ && 64 * box < columns_);
+        }
       }
       padding_ = 0;
     }
 
    private:
+    static constexpr int kPasses = 8, kAhead = 4;
+
     __device__ __forceinline__ void look_up() {
-      token_ = next_ < rows_ ? tokens_[next_] : 0;
-      next_ += 64;
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i, next_row_ += 64)
+        later_tokens_[i] = next_row_ < rows_ ? row_tokens_[next_row_] : 0;
     }
 
-    uint32_t thread_, padding_, next_, rows_;
-    const uint32_t* tokens_;
-    const char* source_;
-    uint32_t valid_, token_;
+    uint32_t thread_, padding_, next_row_, rows_;
+    int32_t columns_;  // left from this thread's first
+    const uint32_t* row_tokens_;
+    const char *column_, *sources_[kPasses];
+    uint32_t tokens_[kAhead], later_tokens_[kAhead];
   };
 };
 

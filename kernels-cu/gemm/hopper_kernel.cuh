@@ -51,7 +51,7 @@ class HopperBlock {
     if (p_.paired) sync_cluster();
     wait_for_inputs();
     if (warp < 4) {
-      shrink_registers<56>();
+      shrink_registers<Form::kHasEpilogue ? 56 : 88>();
       if (warp == 0) {
         if (rank() == 0) draw_tiles();
       } else if (warp == 1) {
@@ -60,7 +60,7 @@ class HopperBlock {
         gather_rows();
       }
     } else if (!Form::kHasEpilogue || warp < 12) {
-      grow_registers<Form::kHasEpilogue ? 176 : 224>();
+      grow_registers<Form::kHasEpilogue ? 176 : 208>();
       multiply_tiles(warp / 4 - 1);
     } else if constexpr (Form::kHasEpilogue) {
       shrink_registers<104>();
@@ -148,7 +148,8 @@ class HopperBlock {
       if (!tile.exists) return;
       const uint32_t steps = Form::steps(p_, tile);
       for (uint32_t step = 0; step < steps; ++step, ring.advance(p_.stages)) {
-        if (step == steps - min(steps, kLookahead)) barrier(control_.tile_wanted).arrive();
+        if (step == steps - min(steps, kLookahead + p_.knobs[3]))
+          barrier(control_.tile_wanted).arrive();
         barrier(control_.drained[ring.slot]).wait(ring.parity ^ 1);
         Form::load_boxes(p_, tile, step,
                          {stage(ring.slot), barrier(control_.filled[ring.slot]), rank()});
@@ -164,8 +165,9 @@ class HopperBlock {
       typename Form::Gather gather(p_, tile, threadIdx.x % kGatherThreads);
       const uint32_t steps = Form::steps(p_, tile);
       for (uint32_t step = 0; step < steps; ++step, ring.advance(p_.stages)) {
+        gather.prepare(p_, step);
         barrier(control_.drained[ring.slot]).wait(ring.parity ^ 1);
-        gather.copy(p_, step, stage(ring.slot));
+        gather.copy(stage(ring.slot));
         barrier(control_.filled[ring.slot]).arrive_after_copies();
       }
     }

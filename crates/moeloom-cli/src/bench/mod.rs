@@ -1,6 +1,9 @@
 //! `moeloom bench`: times operators.
 
 mod harness;
+mod layer;
+mod skew;
+mod steps;
 
 use anyhow::{Result, bail};
 use moeloom_core::{GemmPath, Tuning};
@@ -11,7 +14,7 @@ use crate::options::Target;
 /// An operator's name, and the function that times it on every shape and token count asked for.
 type Operator = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const OPERATORS: &[&[Operator]] = &[];
+const OPERATORS: &[&[Operator]] = &[layer::OPERATORS, steps::OPERATORS];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
 
 /// Time operators

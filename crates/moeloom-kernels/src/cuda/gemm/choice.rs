@@ -48,7 +48,15 @@ fn suits_hopper(product: &Product) -> bool {
     } else {
         output.aligned != 0 && output.row_stride < 1 << 31 && output.group_stride < 1 << 39
     };
+    let gathered_width = match product.form {
+        Form::Projection { depths: [depth, 0], .. } => depth,
+        Form::Projection { .. } => 1,
+        Form::Gradient { left, right, gathers_right } => {
+            if gathers_right { right } else { left }.extents[0]
+        }
+    };
     product.dtype.size() == 2
+        && (product.groups.row_tokens == 0 || gathered_width.is_multiple_of(8))
         && product.alignment() == 16
         && coordinate.contains(&product.groups.rows)
         && product.operands().iter().all(reachable)
@@ -68,7 +76,7 @@ pub(super) fn choose(
     let can_pair = multiprocessors > 1;
     let mean_rows = product.groups.rows.div_ceil(product.groups.count);
     // Long sums want a fourth stage; short ones want room to stage the whole tile at once.
-    let store_boxes = |depth: usize| Some(knob("BOXES", if depth > 512 { 2 } else { 4 }));
+    let store_boxes = |depth: usize| Some(knob("BOXES", if depth > 0 { 2 } else { 4 }));
     let Form::Projection { depths, .. } = product.form else {
         let paired = can_pair && knob("PAIR", 1) == 1;
         return Some(HopperTile {

@@ -33,6 +33,7 @@ struct Params {
     gathered: u64,
     counters: u64,
     gathered_pitch: u32,
+
     depths: [u32; 2],
     box_rows: u32,
     paired: u32,
@@ -129,6 +130,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
         gathered: gathered.address,
         counters: gpu.sync_words(),
         gathered_pitch: 2 * gathered.strides[0] as u32,
+
         depths: depths.map(|depth| depth as u32),
         box_rows: tile.box_rows as u32,
         paired: tile.paired.into(),
