@@ -1,6 +1,8 @@
 //! The `moeloom` command.
 
 mod bench;
+mod hub;
+mod layer;
 mod options;
 mod random;
 mod shape;
@@ -13,11 +15,13 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "moeloom", version)]
 enum Command {
+    Layer(layer::Args),
     Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
-    let result: anyhow::Result<()> = match Command::parse() {
+    let result = match Command::parse() {
+        Command::Layer(args) => layer::run(&args),
         Command::Bench(args) => bench::run(args),
     };
     match result {

@@ -20,4 +20,4 @@ pub use checkpoint::{Checkpoint, Files};
 pub use config::MoeConfig;
 pub use error::{Error, Result};
 pub use moe_weights::MoeWeights;
-pub use tensor_file::{TensorFile, cast, write_tensors};
+pub use tensor_file::{TensorFile, write_tensors};

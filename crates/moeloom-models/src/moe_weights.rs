@@ -1,9 +1,8 @@
 //! Finding one layer's router and experts among the ways in which checkpoints name them.
 
-use moeloom_core::{DType, Device, Tensor};
-use moeloom_kernels::copy::copy;
+use moeloom_ops::{DType, Device, Tensor, cast, copy};
 
-use crate::{Checkpoint, MoeConfig, Result, cast};
+use crate::{Checkpoint, MoeConfig, Result};
 
 /// The weights of one layer's router and routed experts. A shared expert is not among them.
 #[derive(Clone, Debug)]

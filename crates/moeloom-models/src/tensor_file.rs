@@ -130,16 +130,6 @@ fn diagnose(bytes: &[u8], error: &SafeTensorError) -> String {
     }
 }
 
-/// A floating-point tensor in `dtype`: itself if it is already, and otherwise a rounded copy.
-pub fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    if tensor.dtype() == dtype {
-        return Ok(tensor.clone());
-    }
-    let result = Tensor::empty(tensor.shape(), dtype, tensor.device())?;
-    moeloom_kernels::copy::copy(tensor, &result)?;
-    Ok(result)
-}
-
 /// Writes tensors from any device as a safetensors file.
 ///
 /// The file appears only when it is whole, so a failure leaves an existing one as it was.

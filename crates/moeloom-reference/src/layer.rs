@@ -120,7 +120,7 @@ impl<T: Copy + Into<f64>> Layer<'_, T> {
         result
     }
 
-    /// The weight gradients of one hidden unit of one expert: a cheap sample of
+    /// The weight gradients of some hidden units of one expert: a cheap sample of
     /// [`backward`](Self::backward) over a whole batch.
     pub fn unit_gradients(
         &self,
@@ -128,8 +128,8 @@ impl<T: Copy + Into<f64>> Layer<'_, T> {
         ids: &[i64],
         grad: &[f64],
         expert: usize,
-        unit: usize,
-    ) -> UnitGradients {
+        units: &[usize],
+    ) -> Vec<UnitGradients> {
         let hidden = self.experts.hidden;
         let (mut rows, mut grad_outputs, mut row_experts) = (Vec::new(), Vec::new(), Vec::new());
         for slot in (0..ids.len()).filter(|&slot| ids[slot] == expert as i64) {
@@ -140,7 +140,9 @@ impl<T: Copy + Into<f64>> Layer<'_, T> {
             grad_outputs.extend(row(grad, token, hidden).iter().map(|grad| weight * grad));
             row_experts.push(expert as u32);
         }
-        self.experts.unit_gradients(&rows, &row_experts, &grad_outputs, expert, unit)
+        let of_unit =
+            |&unit| self.experts.unit_gradients(&rows, &row_experts, &grad_outputs, expert, unit);
+        units.iter().map(of_unit).collect()
     }
 
     fn dispatch(&self, tokens: &[f64], ids: &[i64]) -> (Dispatch, Vec<f64>) {

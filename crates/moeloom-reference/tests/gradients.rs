@@ -66,7 +66,7 @@ fn a_units_gradients_are_slices_of_the_whole() {
     let (parameters, grad) = (parameters(), wave(4 * HIDDEN, 4.0));
     let layer = layer(&parameters, WeightOptions::softmax(true));
     let all = layer.backward(&parameters[0], &IDS, &grad);
-    let unit = layer.unit_gradients(&parameters[0], &IDS, &grad, 1, 2);
+    let unit = &layer.unit_gradients(&parameters[0], &IDS, &grad, 1, &[2])[0];
     let gate_up_row = |row: usize| &all.gate_up[(2 * WIDTH + row) * HIDDEN..][..HIDDEN];
     let down_column: Vec<f64> = (0..HIDDEN).map(|h| all.down[(HIDDEN + h) * WIDTH + 2]).collect();
     assert_eq!(unit.gate, gate_up_row(2));

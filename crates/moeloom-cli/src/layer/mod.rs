@@ -1,0 +1,164 @@
+//! `moeloom layer`: runs one layer forward and backward, checks it, and times it.
+
+mod batch;
+mod check;
+mod report;
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use moeloom_autograd::{
+    DType, Device, MoeGradients, MoeLayer, RoutingOptions, SwiGluExperts, Tensor,
+};
+
+use self::batch::Batch;
+use crate::{hub::open_checkpoint, options::Target, random::Random, shape::LayerShape};
+
+/// Steps are repeated for about this long, and the median is reported.
+const TIMING: Duration = Duration::from_millis(500);
+
+/// Run one layer forward and backward, check it against the f64 reference, and time it
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Take the weights from a checkpoint: a folder, or a Hugging Face id
+    #[arg(long, value_name = "DIR|HUB_ID", requires = "layer", conflicts_with = "shape")]
+    model: Option<PathBuf>,
+    /// Which of the checkpoint's layers, from 0
+    #[arg(long, value_name = "N", requires = "model")]
+    layer: Option<usize>,
+    /// Make seeded weights of this shape: a name or H,I,E,K
+    #[arg(long, default_value = "granite-1b")]
+    shape: LayerShape,
+    /// Read `hidden` [T,H] from a safetensors file, and `grad_output` for a backward pass
+    #[arg(long, value_name = "FILE", conflicts_with = "tokens")]
+    input: Option<PathBuf>,
+    /// Make this many seeded tokens
+    #[arg(long, value_name = "T", default_value_t = 2048)]
+    tokens: usize,
+    /// Write the output, the routing and any gradients to a safetensors file
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The seed of whatever is made
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+/// A layer's weights on the CPU, where the reference reads them.
+struct Weights {
+    /// Where they came from.
+    origin: String,
+    shape: LayerShape,
+    renormalize: bool,
+    /// `router`, `gate_up` and `down`.
+    tensors: [Tensor; 3],
+}
+
+/// What one step gives.
+struct Results {
+    output: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gradients: Option<MoeGradients>,
+}
+
+/// Runs the command.
+pub fn run(args: &Args) -> Result<()> {
+    let (device, dtype) = (args.target.device()?, args.target.dtype);
+    if let Some(output) = &args.output {
+        batch::check_destination(output, args.input.as_deref())?;
+    }
+    let given = args.input.as_deref().map(|path| Batch::read(path, dtype)).transpose()?;
+    let mut random = Random::new(args.seed, &Device::cpu());
+    let weights = match args.model.as_deref().zip(args.layer) {
+        Some((model, layer)) => Weights::read(model, layer, dtype)?,
+        None => Weights::seeded(args.shape, dtype, &mut random)?,
+    };
+    let batch =
+        given.map_or_else(|| Batch::seeded(args.tokens, weights.shape, dtype, &mut random), Ok)?;
+    batch.check_width(weights.shape.hidden)?;
+
+    let out = &mut io::stdout();
+    report::heading(out, &device, &weights, &batch)?;
+    let layer = weights.layer_on(&device)?;
+    let (results, time) = time_steps(&layer, &batch.to_device(&device)?)?;
+    report::speed(out, weights.shape, &batch, time)?;
+    let ids = results.ids.to_vec::<u32>()?;
+    let errors = check::against_reference(&weights, &layer, &batch, &results, &ids)?;
+    report::errors(out, &errors, dtype)?;
+    report::expert_load(out, &ids, weights.shape.experts)?;
+    for error in &errors {
+        ensure!(
+            !error.fails(dtype),
+            "`{}` is {:.1e} from the reference, over the bound for {dtype}; values may be outside its range",
+            error.name,
+            error.value
+        );
+    }
+    if let Some(path) = &args.output {
+        batch.write_results(path, &results)?;
+        writeln!(out, "\nwrote {}", path.display())?;
+    }
+    Ok(())
+}
+
+impl Weights {
+    fn seeded(shape: LayerShape, dtype: DType, random: &mut Random) -> Result<Self> {
+        let tensors = random.layer_weights(shape, dtype)?;
+        Ok(Self {
+            origin: format!("seeded weights of shape {shape}"),
+            shape,
+            renormalize: true,
+            tensors,
+        })
+    }
+
+    fn read(model: &Path, layer: usize, dtype: DType) -> Result<Self> {
+        let mut checkpoint = open_checkpoint(model)?;
+        let weights = checkpoint.moe_weights(layer, dtype, &Device::cpu())?;
+        let config = checkpoint.config();
+        let remark = if config.has_shared_expert { ", without its shared expert" } else { "" };
+        Ok(Self {
+            origin: format!("{}, layer {layer}{remark}", model.display()),
+            shape: LayerShape::new([
+                config.hidden,
+                config.intermediate,
+                config.experts,
+                config.top_k,
+            ]),
+            renormalize: config.renormalize,
+            tensors: [weights.router, weights.gate_up, weights.down],
+        })
+    }
+
+    fn layer_on(&self, device: &Device) -> Result<MoeLayer> {
+        let [router, gate_up, down] =
+            self.tensors.each_ref().map(|tensor| tensor.to_device(device));
+        let routing = RoutingOptions { top_k: self.shape.top_k, renormalize: self.renormalize };
+        Ok(MoeLayer::new(router?, SwiGluExperts::from_fused(gate_up?, down?)?, routing)?)
+    }
+}
+
+/// The last step's results, and the median time of the steps after the first.
+fn time_steps(layer: &MoeLayer, batch: &Batch) -> Result<(Results, Duration)> {
+    let mut times = Vec::new();
+    loop {
+        let start = Instant::now();
+        let (output, tape) = layer.forward(&batch.hidden)?;
+        let gradients = batch.grad_output.as_ref().map(|grad| tape.backward(grad)).transpose()?;
+        output.device().synchronize()?;
+        times.push(start.elapsed());
+        let warm = &mut times[1..];
+        if warm.iter().sum::<Duration>() >= TIMING || warm.len() == 99 {
+            let (ids, weights) =
+                (tape.routing().expert_indices().clone(), tape.routing().weights().clone());
+            warm.sort_unstable();
+            return Ok((Results { output, ids, weights, gradients }, warm[warm.len() / 2]));
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The `moeloom` binary, run as users run it.
+
+mod hub;
+mod layer;
+mod sandbox;
