@@ -29,3 +29,4 @@ pub mod gemm;
 pub mod packing;
 pub mod routing;
 pub mod rows;
+pub mod sequences;
