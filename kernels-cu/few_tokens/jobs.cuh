@@ -7,19 +7,22 @@
 namespace moeloom {
 
 constexpr uint32_t kMaxSlots = 128;
-constexpr uint32_t kSlotsPerJob = 3;
 
 struct Weights {
   const char* data;
   uint64_t pitch;  // bytes
   uint64_t expert_pitch;
+
+  __device__ __forceinline__ const char* row(uint32_t expert, uint32_t index) const {
+    return data + expert * expert_pitch + index * pitch;
+  }
 };
 
 struct FewTokensParams {
-  Weights router, gate, up, down;
+  Weights gate, up, down;
   const char* tokens;
   uint64_t token_pitch;
-  float* logits;  // [tokens, experts]; null if `ids` and `weights` are given
+  const float* logits;  // [tokens, experts]; null if `ids` and `weights` are given
   uint64_t logits_stride;
   const uint32_t* ids;
   const float* weights;
@@ -27,8 +30,9 @@ struct FewTokensParams {
   void* output;
   uint64_t output_stride;
   uint32_t token_count, hidden, width, experts, top_k, renormalize;
-  uint32_t input_rows;  // min(token_count, kSlotsPerJob): the most slots in a job
-  uint32_t knob;
+  uint32_t input_rows;  // the most slots in a job: 1 to 4
+  uint32_t release_steps, prefetch_steps;
+  uint32_t* stamps;
 };
 
 // One pass over an expert's weights, for some of the slots that chose it.

@@ -1,5 +1,5 @@
-// One warp streaming 16 rows of weights past a job's inputs, through its own ring of stages.
-// The sum runs in order on the tensor cores, so it has the bits of the large GEMMs.
+// One warp streaming units of 16 weight rows past a job's inputs, through its own ring of stages.
+// Each sum runs in order on the tensor cores, so it has the bits of the large GEMMs.
 #pragma once
 
 #include "../common/async_copy.cuh"
@@ -11,70 +11,132 @@ namespace moeloom {
 // The bytes of each row in a stage. A stage has the 16 rows of weights, then the inputs.
 constexpr uint32_t kStepBytes = 256;
 
-template <typename T, int kStages>
-class WeightStream {
+// A warp's units: `first`, then every `stride`th below `end`.
+struct Units {
+  uint32_t first, stride, end;
+  uint32_t row_bytes;
+};
+
+// Walks kRows rows of each unit in turn, a step at a time. Eight lanes take each row, so a lane has
+// one in every four. `row_of(unit, row)` points to one, or is null if there is none.
+template <int kRows, typename RowOf>
+class RowReader {
  public:
-  // Sums `depth` elements of each row.
-  __device__ __forceinline__ WeightStream(const void* shared, uint32_t input_rows, uint32_t depth)
-      : stage_bytes_((16 + input_rows) * kStepBytes),
-        ring_(shared_address(shared) + threadIdx.x / 32 * kStages * stage_bytes_),
-        row_bytes_(2 * depth) {}
-
-  __device__ __forceinline__ uint32_t steps() const {
-    return (row_bytes_ + kStepBytes - 1) / kStepBytes;
+  __device__ __forceinline__ RowReader(Units units, RowOf row_of) : units_(units), row_of_(row_of) {
+    open();
   }
 
-  // Starts copying `step` of eight rows, `pitch` bytes apart, to rows 8·half on of the stage.
-  __device__ __forceinline__ void load_weights(uint32_t stage, uint32_t step, uint32_t half,
-                                               const char* rows, uint64_t pitch) const {
-#pragma unroll
-    for (uint32_t pair = 0; pair < 4; ++pair) {
-      const uint32_t row = 2 * pair + lane_index() / 16;
-      load_row(stage, step, 8 * half + row, rows + row * pitch);
-    }
+  // The steps left, if this is the last unit.
+  __device__ __forceinline__ uint32_t final_steps() const {
+    if (units_.first >= units_.end) return 0;
+    return units_.first + units_.stride < units_.end
+               ? ~0u
+               : (units_.row_bytes - done_ + kStepBytes - 1) / kStepBytes;
   }
 
-  // Starts copying `step` of the job's inputs. `row_of(slot)` points to one.
-  template <typename RowOf>
-  __device__ __forceinline__ void load_inputs(uint32_t stage, uint32_t step, const Job& job,
-                                              RowOf row_of) const {
-    for (uint32_t index = lane_index() / 16; index < job.count; index += 2) {
-      load_row(stage, step, 16 + index, row_of(job.slot(index)));
+  // Starts copying the next step to the swizzled rows at `target`.
+  __device__ __forceinline__ void load(uint32_t target) {
+    const uint32_t offset = done_ + lane_index() % 8 * 16;
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const uint32_t chunk =
+          target + swizzled(4 * i + lane_index() / 8, lane_index() % 8, kStepBytes);
+#pragma unroll
+      for (uint32_t line = 0; line < kStepBytes; line += 128) {
+        copy_chunk_async(chunk + line, rows_[i] + offset + line, offset + line < units_.row_bytes,
+                         rows_[i]);
+      }
     }
+    advance();
   }
 
-  // Adds the oldest stage's products, laid out as in `mma` with an input in each column. Call it
-  // with kStages groups of copies committed; the stage is free afterwards.
-  __device__ __forceinline__ void multiply(float (&sums)[4], uint32_t stage, const Job& job) const {
-    wait_for_copies<kStages - 1>();
-    __syncwarp();
-    const uint32_t lane = lane_index(), input = 16 + min(lane % 8, job.count - 1);
-    uint32_t weights[8][4], inputs[4][4];
+  // Like load, but only as far as L2.
+  __device__ __forceinline__ void prefetch() {
+    const uint32_t offset = done_ + lane_index() % 8 * 32;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (i % 2 == 0) load_matrices(inputs[i / 2], address(stage, input, 2 * i + lane / 8));
-      load_matrices(weights[i], address(stage, lane % 16, 2 * i + lane / 16));
+    for (int i = 0; i < kRows / 4; ++i) {
+      if (rows_[i] && offset < units_.row_bytes) prefetch_to_l2(rows_[i] + offset);
     }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      mma<T>(sums, weights[i], inputs[i / 2][i % 2 * 2], inputs[i / 2][i % 2 * 2 + 1]);
+    advance();
   }
 
  private:
-  __device__ __forceinline__ uint32_t address(uint32_t stage, uint32_t row, uint32_t chunk) const {
-    return ring_ + stage * stage_bytes_ + swizzled(row, chunk, kStepBytes);
+  __device__ __forceinline__ void open() {
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      rows_[i] =
+          units_.first < units_.end ? row_of_(units_.first, 4 * i + lane_index() / 8) : nullptr;
+    }
   }
 
-  // Half a warp copies each row.
-  __device__ __forceinline__ void load_row(uint32_t stage, uint32_t step, uint32_t row,
-                                           const char* source) const {
-    const uint32_t chunk = lane_index() % 16, offset = step * kStepBytes + 16 * chunk;
-    const bool exists = offset < row_bytes_;
-    copy_async(address(stage, row, chunk), source + (exists ? offset : 0), exists ? 16 : 0);
+  __device__ __forceinline__ void advance() {
+    done_ += kStepBytes;
+    if (done_ < units_.row_bytes) return;
+    done_ = 0;
+    units_.first += units_.stride;
+    open();
   }
 
-  const uint32_t stage_bytes_, ring_, row_bytes_;
+  Units units_;
+  RowOf row_of_;
+  uint32_t done_ = 0;
+  const char* rows_[kRows / 4];
+};
+
+template <int kRows, typename RowOf>
+__device__ __forceinline__ RowReader<kRows, RowOf> read_rows(Units units, RowOf row_of) {
+  return {units, row_of};
+}
+
+template <typename T, int kStages>
+class Ring {
+ public:
+  __device__ __forceinline__ Ring(const void* shared, uint32_t input_rows)
+      : input_rows_(input_rows),
+        first_(shared_address(shared) + threadIdx.x / 32 * kStages * stage_bytes()) {}
+
+  __device__ __forceinline__ uint32_t weights(uint32_t stage) const {
+    return first_ + stage * stage_bytes();
+  }
+  __device__ __forceinline__ uint32_t inputs(uint32_t stage) const {
+    return weights(stage) + 16 * kStepBytes;
+  }
+
+  // Multiplies every unit, given a committed group of copies for each stage. `refill(stage)` must
+  // commit another. `finish(unit, sums)` gets the layout of `mma`, with an input in each column.
+  template <typename Refill, typename Finish>
+  __device__ __forceinline__ void multiply(Units units, Refill refill, Finish finish) const {
+    const uint32_t lane = lane_index(), input = min(lane % 8, input_rows_ - 1);
+    uint32_t stage = 0;
+    for (uint32_t unit = units.first; unit < units.end; unit += units.stride) {
+      float sums[4] = {};
+      for (uint32_t done = 0; done < units.row_bytes; done += kStepBytes) {
+        wait_for_copies<kStages - 1>();
+        __syncwarp();
+        uint32_t a[8][4], b[4][4];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if (i % 2 == 0)
+            load_matrices(b[i / 2], inputs(stage) + swizzled(input, 2 * i + lane / 8, kStepBytes));
+          load_matrices(a[i], weights(stage) + swizzled(lane % 16, 2 * i + lane / 16, kStepBytes));
+        }
+        __syncwarp();
+        refill(stage);
+        stage = stage + 1 == kStages ? 0 : stage + 1;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          mma<T>(sums, a[i], b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
+      }
+      finish(unit, sums);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t stage_bytes() const {
+    return (16 + input_rows_) * kStepBytes;
+  }
+
+  const uint32_t input_rows_, first_;
 };
 
 }  // namespace moeloom

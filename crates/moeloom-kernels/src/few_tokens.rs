@@ -1,4 +1,4 @@
-//! The whole forward pass for a few tokens on a GPU, with the bits of the general kernels.
+//! Routing, experts and their sum for a few tokens on a GPU, with the bits of the general kernels.
 //!
 //! At this size launches and their latencies cost as much as reading the weights, so this path has
 //! no sort and no separate sum.
@@ -10,16 +10,14 @@ use crate::expect;
 /// How the tokens find their experts.
 #[derive(Clone, Copy, Debug)]
 pub enum Routing<'a> {
-    /// By softmax top-k over the f32 logits that this router gives.
-    Router {
-        /// Rows `[E,H]`.
-        weights: &'a Tensor,
+    /// By softmax top-k.
+    Softmax {
+        /// f32 rows `[T,E]`.
+        logits: &'a Tensor,
         /// k.
         top_k: usize,
         /// Divides the weights by their sum.
         renormalize: bool,
-        /// Scratch, f32 rows `[T,E]`.
-        logits: &'a Tensor,
     },
     /// As in a plan. An id of E or more has no expert.
     Given {
@@ -70,9 +68,9 @@ impl FewTokens<'_> {
         expect::shaped("down", self.down, dtype, &[experts, hidden, width])?;
         expect::rows("output", self.output, dtype, &[tokens, hidden])?;
         let top_k = match self.routing {
-            Routing::Router { weights, top_k, logits, .. } => {
+            Routing::Softmax { top_k, logits, .. } => {
                 expect::rows("logits", logits, DType::F32, &[tokens, experts])?;
-                expect::shaped("router", weights, dtype, &[experts, hidden])?;
+
                 crate::routing::check_choosable(top_k, experts).map(|()| top_k)?
             }
             Routing::Given { ids, weights } => {

@@ -5,7 +5,7 @@ use moeloom_core::{Carver, DType, Result, Tensor, Workspace};
 use crate::{
     Router, SwiGluExperts, check,
     experts::RoutedScratch,
-    layout::{aligned_rows, empty_like},
+    layout::{aligned_rows, dense_rows, empty_like},
 };
 
 /// Routes `tokens [T,H]` through `router` and `experts`, giving `[T,H]`.
@@ -40,7 +40,9 @@ pub fn moe_forward_into(
     let count = experts.check_tokens(tokens)?;
     check::like("output", output, tokens, tokens.shape())?;
     let (logits, scratch) = carve(&mut workspace.carver(tokens.device())?, router, experts, count)?;
-    scratch.route_and_run((router, &logits), experts, tokens, output)
+    let tokens = &dense_rows(tokens)?;
+    router.write_logits(tokens, &logits)?;
+    scratch.route_and_run(&logits, router.routing(), experts, tokens, output)
 }
 
 /// Checks that the router fits the experts, and lays out the logits and the experts' scratch.

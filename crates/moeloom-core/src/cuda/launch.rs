@@ -52,16 +52,21 @@ impl CudaDevice {
         Error::check_limit("a kernel's grid height", y.max(z) as u128, u16::MAX as usize)?;
 
         // SAFETY: all zeros is a valid attribute, which the driver ignores.
-        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        let mut attributes: [sys::CUlaunchAttribute; 3] = unsafe { std::mem::zeroed() };
         if self.properties().capability.0 >= 9 {
             attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[0].value.programmaticStreamSerializationAllowed = 1;
         }
+        // Consecutive kernels can share a multiprocessor only if it keeps room for both.
+        if launch.shared_memory > 32 << 10 {
+            attributes[1].id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            attributes[1].value.sharedMemCarveout = 100;
+        }
         if launch.cluster > 1 {
-            attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-            attributes[1].value.clusterDim.x = launch.cluster as u32;
-            attributes[1].value.clusterDim.y = 1;
-            attributes[1].value.clusterDim.z = 1;
+            attributes[2].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            attributes[2].value.clusterDim.x = launch.cluster as u32;
+            attributes[2].value.clusterDim.y = 1;
+            attributes[2].value.clusterDim.z = 1;
         }
         let config = sys::CUlaunchConfig {
             gridDimX: x as u32,
@@ -73,7 +78,7 @@ impl CudaDevice {
             sharedMemBytes: launch.shared_memory as u32,
             hStream: self.stream.0,
             attrs: attributes.as_mut_ptr(),
-            numAttrs: if launch.cluster > 1 { 2 } else { 1 },
+            numAttrs: if launch.cluster > 1 { 3 } else { 2 },
         };
         let mut queue = self.queue()?;
         let function = self.context.function(image, name)?;

@@ -18,7 +18,6 @@ const MAX_WIDTH: usize = 1 << 20;
 /// Covers the kernels' static shared memory.
 const RESERVED_BYTES: usize = 8 << 10;
 
-#[derive(Default)]
 #[repr(C)]
 struct Weights {
     data: u64,
@@ -28,7 +27,6 @@ struct Weights {
 
 #[repr(C)]
 struct Params {
-    router: Weights,
     gate: Weights,
     up: Weights,
     down: Weights,
@@ -48,7 +46,9 @@ struct Params {
     top_k: u32,
     renormalize: u32,
     input_rows: u32,
-    knob: u32,
+    release_steps: u32,
+    prefetch_steps: u32,
+    stamps: u64,
 }
 
 /// Whether every row is dense and made of whole, aligned 16-byte chunks.
@@ -65,25 +65,22 @@ fn has_aligned_rows(tensor: &Tensor) -> bool {
 
 fn read_weights<'a>(access: &mut Access<'a>, weights: &'a Tensor) -> Result<Weights> {
     let pitch = |axis: usize| (weights.strides()[axis] as u64).wrapping_mul(2);
-    let pitch_of_rows = pitch(weights.shape().len() - 2);
-    Ok(Weights { data: access.read(weights)?, pitch: pitch_of_rows, expert_pitch: pitch(0) })
+    Ok(Weights { data: access.read(weights)?, pitch: pitch(1), expert_pitch: pitch(0) })
 }
 
 pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result<bool> {
     let Sizes { tokens, hidden, width, experts, top_k } = sizes;
     let (dtype, slots) = (job.tokens.dtype(), tokens * top_k);
-    let (router, logits, renormalize, given) = match job.routing {
-        Routing::Router { weights, renormalize, logits, .. } => {
-            (Some(weights), Some(logits), renormalize, None)
-        }
-        Routing::Given { ids, weights } => (None, None, false, Some((ids, weights))),
+    let (logits, renormalize, given) = match job.routing {
+        Routing::Softmax { logits, renormalize, .. } => (Some(logits), renormalize, None),
+        Routing::Given { ids, weights } => (None, false, Some((ids, weights))),
     };
     let applies = gpu.tuning.gemm_path == GemmPath::Auto
         && dtype.size() == 2
         && experts > 0
         && (1..=knob("FEW", MAX_TOKENS)).contains(&tokens)
         && slots <= MAX_SLOTS
-        && [job.tokens, job.gate, job.up, job.down].into_iter().chain(router).all(has_aligned_rows);
+        && [job.tokens, job.gate, job.up, job.down].into_iter().all(has_aligned_rows);
     if !applies {
         return Ok(false);
     }
@@ -91,13 +88,12 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
     let input_rows = tokens.min(SLOTS_PER_JOB);
     let access = &mut Access::new(gpu.cuda);
     let params = Params {
-        router: router.map(|router| read_weights(access, router)).transpose()?.unwrap_or_default(),
         gate: read_weights(access, job.gate)?,
         up: read_weights(access, job.up)?,
         down: read_weights(access, job.down)?,
         tokens: access.read(job.tokens)?,
         token_pitch: (job.tokens.strides()[0] as u64).wrapping_mul(2),
-        logits: access.write_optional(logits)?,
+        logits: access.read_optional(logits)?,
         logits_stride: logits.map_or(0, |logits| logits.strides()[0] as u64),
         ids: access.read_optional(given.map(|given| given.0))?,
         weights: access.read_optional(given.map(|given| given.1))?,
@@ -111,7 +107,9 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         top_k: top_k as u32,
         renormalize: renormalize.into(),
         input_rows: input_rows as u32,
-        knob: knob("FEWX", 0) as u32,
+        release_steps: knob("RELEASE", 0) as u32,
+        prefetch_steps: knob("AHEAD", 1) as u32,
+        stamps: knob("STAMPS", 0) as u64,
     };
 
     let stage_bytes = (16 + input_rows) * 256;
@@ -119,17 +117,14 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
     let down_fits = (gpu.properties().shared_memory - RESERVED_BYTES) / (3 * stage_bytes);
     let down_warps = most_jobs.min(down_fits).clamp(MAX_SLOTS / 32, 8);
     let launches = [
-        (
-            "router",
-            [if router.is_some() { experts.div_ceil(8) } else { 0 }, 1, 1],
-            8,
-            (8 + tokens) * 4096,
-        ),
-        ("swiglu", [width.div_ceil(32), most_jobs, 1], 4, 4 * 5 * stage_bytes),
-        ("down", [hidden.div_ceil(16), 1, 1], down_warps, down_warps * 3 * stage_bytes),
+        ("swiglu", (most_jobs * width / 8).min(knob("FEWCTA", 1) * gpu.multiprocessors()), 4, 5),
+        ("down", hidden.div_ceil(16), down_warps, 3),
     ];
-    for (name, grid, warps, shared_memory) in launches {
-        let launch = Launch { grid, threads: 32 * warps, shared_memory, cluster: 1 };
+    for (name, blocks, warps, stages) in launches {
+        let launch = Launch {
+            shared_memory: warps * stages * stage_bytes,
+            ..Launch::new(blocks, 32 * warps)
+        };
         // SAFETY: the shapes and the alignment are checked, the slots fit the job list, and the
         // kernels skip ids that are not below `experts`.
         unsafe { gpu.launch(&IMAGE, &format!("few_{name}_{dtype}"), launch, &params)? };

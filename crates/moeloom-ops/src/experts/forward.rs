@@ -1,6 +1,6 @@
 //! The forward pass through the experts.
 
-use moeloom_core::{Carver, Result, Tensor, Workspace};
+use moeloom_core::{Carver, DType, Result, Tensor, Workspace};
 use moeloom_kernels::{
     few_tokens::{self, FewTokens},
     gemm::{self, Operand, Projection, SwiGlu},
@@ -10,7 +10,7 @@ use moeloom_kernels::{
 
 use super::{ExpertsTape, SwiGluExperts};
 use crate::{
-    Dispatched, Router, Routing, RoutingOptions, RoutingPlan, check,
+    Dispatched, Routing, RoutingOptions, RoutingPlan, check,
     layout::{aligned_rows, allocate, dense_rows, empty_like, write_rows},
 };
 
@@ -66,25 +66,27 @@ impl RoutedScratch {
         })
     }
 
-    /// Like `run`, routing by `router` with `logits` as scratch.
+    /// Like `run`, routing by checked `logits` first.
     pub(crate) fn route_and_run(
         self,
-        (router, logits): (&Router, &Tensor),
+        logits: &Tensor,
+        routing: &Routing,
         experts: &SwiGluExperts,
         tokens: &Tensor,
         output: &Tensor,
     ) -> Result<()> {
-        let (experts, tokens) = (&experts.readable()?, &dense_rows(tokens)?);
+        let (experts, tokens, logits) =
+            (&experts.readable()?, &dense_rows(tokens)?, &dense_rows(logits)?);
         write_rows(output, |output| {
-            if let Routing::Softmax(RoutingOptions { top_k, renormalize }) = *router.routing() {
-                let weights = router.weight();
-                let routing = few_tokens::Routing::Router { weights, top_k, renormalize, logits };
+            if let Routing::Softmax(RoutingOptions { top_k, renormalize }) = *routing
+                && logits.dtype() == DType::F32
+            {
+                let routing = few_tokens::Routing::Softmax { logits, top_k, renormalize };
                 if self.try_few_tokens(experts, tokens, routing, output)? {
                     return Ok(());
                 }
             }
-            router.write_logits(tokens, logits)?;
-            self.plan.fill(logits, router.routing())?;
+            self.plan.fill(logits, routing)?;
             self.run(experts, tokens, output)
         })
     }
@@ -130,8 +132,7 @@ impl SwiGluExperts {
         check::exactly("logits", logits, self.device(), logits.dtype(), &[count, self.count()])?;
         routing.check(self.count(), self.device())?;
         let scratch = self.scratch(tokens, routing.top_k(), output, workspace)?;
-        scratch.plan.fill(logits, &routing)?;
-        scratch.run(self, tokens, output)
+        scratch.route_and_run(logits, &routing, self, tokens, output)
     }
 
     /// Like [`forward`](Self::forward), for tokens that are already routed.

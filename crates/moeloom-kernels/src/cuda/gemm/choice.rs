@@ -7,6 +7,14 @@ use super::{
     product::{Epilogue, Form, Product, Stack},
 };
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kernel {
+    Hopper(HopperTile),
+    Portable,
+    /// With the rows and features of its tile.
+    Thin([usize; 2]),
+}
+
 /// One block's tile in the Hopper kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct HopperTile {
@@ -63,29 +71,56 @@ fn suits_hopper(product: &Product) -> bool {
         && writable
 }
 
-/// The Hopper tile for a product, or `None` for the portable kernel.
 pub(super) fn choose(
     product: &Product,
     is_hopper: bool,
     multiprocessors: usize,
     path: GemmPath,
-) -> Option<HopperTile> {
-    if !is_hopper || path == GemmPath::Portable || !suits_hopper(product) {
-        return None;
+) -> Kernel {
+    if path == GemmPath::Auto
+        && let Some(tile) = thin_tile(product, multiprocessors)
+    {
+        Kernel::Thin(tile)
+    } else if is_hopper && path != GemmPath::Portable && suits_hopper(product) {
+        Kernel::Hopper(hopper_tile(product, multiprocessors, path))
+    } else {
+        Kernel::Portable
     }
+}
+
+/// The smallest thin tile that covers a dense f32 output in about one wave, if there is one.
+fn thin_tile(product: &Product, multiprocessors: usize) -> Option<[usize; 2]> {
+    let Form::Projection { transposed: false, depths: [depth, 0], .. } = product.form else {
+        return None;
+    };
+    let suits = product.groups.offsets == 0
+        && product.output.kind == Epilogue::StoreF32
+        && product.dtype.size() == 2
+        && product.alignment() == 16
+        && depth.is_multiple_of(8)
+        && depth < 1 << 30;
+    let blocks = |[rows, features]: [usize; 2]| {
+        product.groups.rows.div_ceil(rows) * product.features.div_ceil(features)
+    };
+    [[16, 8], [32, 32]]
+        .into_iter()
+        .find(|&tile| suits && blocks(tile) <= multiprocessors * knob("THIN", 2) / 2)
+}
+
+fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> HopperTile {
     let can_pair = multiprocessors > 1;
     let mean_rows = product.groups.rows.div_ceil(product.groups.count);
     // Long sums want a fourth stage; short ones want room to stage the whole tile at once.
     let store_boxes = |depth: usize| Some(knob("BOXES", if depth > 0 { 2 } else { 4 }));
     let Form::Projection { depths, .. } = product.form else {
         let paired = can_pair && knob("PAIR", 1) == 1;
-        return Some(HopperTile {
+        return HopperTile {
             features: 128,
             rows: PLAIN_ROWS,
             paired,
             box_rows: 64,
             store_boxes: store_boxes(mean_rows),
-        });
+        };
     };
 
     let (kind, gathers) = (product.output.kind, product.groups.row_tokens != 0);
@@ -94,7 +129,8 @@ pub(super) fn choose(
         if kind == Epilogue::SwiGlu { 2 * product.features } else { product.features };
     let busy_groups = product.groups.count.min(product.groups.rows);
     let pair_tiles = busy_groups * mean_rows.div_ceil(256) * weight_rows.div_ceil(256);
-    let is_large = mean_rows > 112 && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
+    let is_large =
+        mean_rows > knob("LARGE", 112) && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
     let (features, rows) = match path {
         GemmPath::Hopper { features, rows } => {
             (if features > 128 { 256 } else { 128 }, rows.into())
@@ -103,7 +139,7 @@ pub(super) fn choose(
         _ if is_large => (256, FUSED_ROWS),
         // Few rows stream the weights, and shorter tiles leave room for more stages of them.
         _ if product.groups.count > 1 => (128, (2 * mean_rows).clamp(32, FUSED_ROWS)),
-        _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors)),
+        _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors).max(32)),
     };
     let (features, rows) = (knob("F", features), knob("ROWS", rows));
     let stores_itself = is_plain && features == 128 && rows > FUSED_ROWS;
@@ -111,14 +147,14 @@ pub(super) fn choose(
     let rows =
         rows.next_multiple_of(step).clamp(8, if stores_itself { PLAIN_ROWS } else { FUSED_ROWS });
     let shares_wide_side = features == 256 || stores_itself;
-    Some(HopperTile {
+    HopperTile {
         features,
         rows,
         paired: can_pair && shares_wide_side && knob("PAIR", 1) == 1,
         box_rows: (1 << rows.trailing_zeros())
             .min(mean_rows.next_power_of_two().clamp(8, knob("BOXROWS", 64))),
         store_boxes: store_boxes(depths[0] + depths[1]).filter(|_| stores_itself),
-    })
+    }
 }
 
 /// Into how many parts to cut the sum of a dense gradient so that it fills the card; 0 for none.

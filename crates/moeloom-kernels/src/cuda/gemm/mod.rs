@@ -4,13 +4,17 @@ mod choice;
 mod hopper;
 mod portable;
 mod product;
+mod thin;
 
 use moeloom_core::{
     DType, Result, Tensor,
     cuda::{Access, Image, Launch},
 };
 
-use self::product::{Epilogue, Form, Groups, Output, Product, Stack};
+use self::{
+    choice::Kernel,
+    product::{Epilogue, Form, Groups, Output, Product, Stack},
+};
 use super::Gpu;
 use crate::{
     gemm::{Operand, Projection, SwiGlu, SwiGluBackward, WeightGradient},
@@ -31,8 +35,9 @@ fn run(gpu: Gpu<'_>, product: &Product) -> Result<usize> {
         gpu.multiprocessors(),
         gpu.tuning.gemm_path,
     ) {
-        Some(tile) => hopper::launch(gpu, product, tile).map(|()| tile.features),
-        None => portable::launch(gpu, product).map(|()| portable::SIDE),
+        Kernel::Hopper(tile) => hopper::launch(gpu, product, tile).map(|()| tile.features),
+        Kernel::Portable => portable::launch(gpu, product).map(|()| portable::SIDE),
+        Kernel::Thin(tile) => thin::launch(gpu, product, tile).map(|()| tile[1]),
     }
 }
 
