@@ -45,9 +45,9 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-  __device__ __forceinline__ void arrive_in_block(uint32_t rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
-                 : "memory");
+  // Arrives if `wanted`, with no branch. The address may be another block's, from `in_block`.
+  __device__ __forceinline__ void arrive_in_cluster(bool wanted) const {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address), "r"(uint32_t{wanted}) : "memory");
   }
 
   // Arrives, and makes the phase wait for `bytes` more bytes of bulk copies.

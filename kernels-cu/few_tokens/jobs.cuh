@@ -31,7 +31,7 @@ struct FewTokensParams {
   uint64_t output_stride;
   uint32_t token_count, hidden, width, experts, top_k, renormalize;
   uint32_t input_rows;  // the most slots in a job: 1 to 4
-  uint32_t release_steps, prefetch_steps;
+  uint32_t prefetch_steps, delay;
   uint32_t* stamps;
 };
 
@@ -51,49 +51,65 @@ struct JobList {
   alignas(16) uint32_t ids[kMaxSlots];
   float weights[kMaxSlots];
   Job jobs[kMaxSlots];
+  uint32_t starts_by_warp[kMaxSlots / 32];
   uint32_t count;
 
-  // The whole block calls it, with at least kMaxSlots threads.
+  // The whole block calls it, with at least kMaxSlots threads. `weights` is filled if asked for.
+  template <bool kWeighted>
   __device__ __forceinline__ void build(const FewTokensParams& p) {
     const uint32_t slots = p.token_count * p.top_k, slot = threadIdx.x;
-    if (slot == 0) count = 0;
+    // The experts that one token ranks are distinct, so each of its slots is a job.
+    const bool distinct = p.logits && p.token_count == 1;
     if (p.logits) {
       for (uint32_t token = slot / 32; token < p.token_count; token += blockDim.x / 32) {
         const float* logits = p.logits + token * p.logits_stride;
-        route_softmax([=](uint32_t id) { return __ldcg(logits + id); }, p.experts, p.top_k,
-                      p.renormalize)
-            .store(ids + token * p.top_k, weights + token * p.top_k, p.top_k);
+        const WarpRouting routing = route_softmax([=](uint32_t id) { return __ldcg(logits + id); },
+                                                  p.experts, p.top_k, p.renormalize);
+#pragma unroll
+        for (int i = 0; i < kChoicesPerLane; ++i) {
+          if (!holds_choice(i, p.top_k)) continue;
+          const uint32_t own = token * p.top_k + 32 * i + lane_index();
+          ids[own] = routing.id[i];
+          if (kWeighted) weights[own] = routing.weight[i];
+          if (distinct) jobs[own] = {routing.id[i], own, 1};
+        }
       }
     } else if (slot < slots) {
       ids[slot] = __ldcg(p.ids + slot);
-      weights[slot] = __ldcg(p.weights + slot);
+      if (kWeighted) weights[slot] = __ldcg(p.weights + slot);
     }
+    if (slot >= slots && slot < kMaxSlots) ids[slot] = ~0u;
+    if (slot == 0) count = slots;
     __syncthreads();
+    if (!distinct) group_slots(p, slots);
+  }
 
-    // A slot starts a job if the expert's earlier slots fill theirs exactly.
+  // A slot starts a job if the expert's earlier slots fill theirs exactly.
+  __device__ __forceinline__ void group_slots(const FewTokensParams& p, uint32_t slots) {
+    const uint32_t slot = threadIdx.x, warp = slot / 32, before_lane = (1u << lane_index()) - 1;
     Job job = {slot < slots ? ids[slot] : ~0u, 0, 0};
     uint32_t earlier = 0;
-    if (job.expert < p.experts) {
-#pragma unroll 8
-      for (uint32_t other = 0; other < slots; ++other) {
-        const bool same = ids[other] == job.expert;
-        earlier += same && other < slot;
-        if (same && other >= slot && job.count < p.input_rows)
-          job.slots |= other << 8 * job.count++;
+    for (uint32_t word = 0; 32 * word < slots && job.expert < p.experts; ++word) {
+      uint32_t same = 0;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) same |= uint32_t{ids[32 * word + i] == job.expert} << i;
+      const uint32_t before = word < warp ? ~0u : word == warp ? before_lane : 0;
+      earlier += __popc(same & before);
+      for (same &= ~before; same && job.count < p.input_rows; same &= same - 1) {
+        job.slots |= (32 * word + __ffs(same) - 1) << 8 * job.count++;
       }
     }
     const bool starts = job.count && earlier % p.input_rows == 0;
     const uint32_t starters = __ballot_sync(kFullWarp, starts);
-    // Warps take turns, so that every block numbers the jobs alike.
-    for (uint32_t first = 0; first < slots; first += 32) {
-      if (slot - first < 32) {
-        const uint32_t before = count;
-        __syncwarp();
-        if (starts) jobs[before + __popc(starters & ((1u << lane_index()) - 1))] = job;
-        if (slot == first) count = before + __popc(starters);
-      }
-      __syncthreads();
-    }
+    if (slot < kMaxSlots && lane_index() == 0) starts_by_warp[warp] = __popc(starters);
+    __syncthreads();
+    uint32_t index = __popc(starters & before_lane);
+#pragma unroll
+    for (uint32_t other = 0; other < kMaxSlots / 32; ++other)
+      index += other < warp ? starts_by_warp[other] : 0;
+    if (starts) jobs[index] = job;
+    if (slot == kMaxSlots - 1) count = index + starts;
+    __syncthreads();
   }
 };
 

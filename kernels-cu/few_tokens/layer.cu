@@ -17,16 +17,14 @@ __device__ __forceinline__ void stamp(const FewTokensParams& p, int phase) {
   }
 }
 
-constexpr int kSwiGluStages = 5;
-
 // A unit is 8 features of one job: 8 rows of gate, and the same 8 of up.
-template <typename T>
-__device__ __forceinline__ void few_swiglu(const FewTokensParams& p) {
+template <typename T, int kSwiGluStages>
+__device__ __forceinline__ void swiglu_units(const FewTokensParams& p) {
   __shared__ JobList list;
   stamp(p, 0);
-  wait_for_predecessor();
+  wait_for_inputs();
   stamp(p, 1);
-  list.build(p);
+  list.build<false>(p);
   stamp(p, 2);
   // Neighbouring units go to different blocks, which spreads a short list over the whole card.
   const uint32_t per_job = p.width / 8;
@@ -45,8 +43,6 @@ __device__ __forceinline__ void few_swiglu(const FewTokensParams& p) {
     weights.load(ring.weights(stage));
     inputs.load(ring.inputs(stage));
     commit_copies();
-    // The next kernel's loads should arrive just as these end.
-    if (threadIdx.x < 32 && weights.final_steps() <= p.release_steps) release_successor();
   };
   for (uint32_t stage = 0; stage < kSwiGluStages; ++stage) refill(stage);
   stamp(p, 3);
@@ -65,6 +61,12 @@ __device__ __forceinline__ void few_swiglu(const FewTokensParams& p) {
   stamp(p, 4);
 }
 
+// Four warps with deep rings suit a short list of units, and eight with shallow ones a long list.
+template <typename T>
+__device__ __forceinline__ void few_swiglu(const FewTokensParams& p) {
+  blockDim.x == 128 ? swiglu_units<T, 5>(p) : swiglu_units<T, 3>(p);
+}
+
 constexpr int kDownStages = 3;
 
 // A block takes 16 output features, and a unit is those of one job.
@@ -74,7 +76,7 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
   __shared__ T products[kMaxSlots][16];
   stamp(p, 5);
   // The routing and the weights were complete before the predecessor let this kernel start.
-  list.build(p);
+  list.build<true>(p);
   const uint32_t feature = 16 * blockIdx.x, warps = blockDim.x / 32, lane = lane_index();
   const Units units = {threadIdx.x / 32, warps, list.count, 2 * p.width};
   auto weights = read_rows<16>(units, [&](uint32_t unit, uint32_t row) {
@@ -85,6 +87,7 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
     return index < job.count ? p.activations + job.slot(index) * 2 * p.width : nullptr;
   });
   const Ring<T, kDownStages> ring(shared, p.input_rows);
+  if (p.delay) __nanosleep(p.delay);
   for (uint32_t stage = 0; stage < kDownStages; ++stage) weights.load(ring.weights(stage));
   auto ahead = weights;
   for (uint32_t step = 0; step < p.prefetch_steps; ++step) ahead.prefetch();
@@ -126,7 +129,7 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
   stamp(p, 9);
 }
 
-MOELOOM_HALF_KERNELS(few_swiglu, FewTokensParams, kMaxSlots, 2)
+MOELOOM_HALF_KERNELS(few_swiglu, FewTokensParams, 256, 2)
 MOELOOM_HALF_KERNELS(few_down, FewTokensParams, 256, 2)
 
 }  // namespace moeloom

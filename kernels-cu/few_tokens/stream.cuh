@@ -26,16 +26,9 @@ class RowReader {
     open();
   }
 
-  // The steps left, if this is the last unit.
-  __device__ __forceinline__ uint32_t final_steps() const {
-    if (units_.first >= units_.end) return 0;
-    return units_.first + units_.stride < units_.end
-               ? ~0u
-               : (units_.row_bytes - done_ + kStepBytes - 1) / kStepBytes;
-  }
-
   // Starts copying the next step to the swizzled rows at `target`.
   __device__ __forceinline__ void load(uint32_t target) {
+    if (units_.first >= units_.end) return;
     const uint32_t offset = done_ + lane_index() % 8 * 16;
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {

@@ -33,23 +33,19 @@ struct HopperParams {
   uint32_t knobs[4];
 };
 
-// One step's shared memory, as its loaders see it.
+// One step's shared memory, as the TMA warp sees it.
+template <bool kPaired>
 struct StageLoader {
   uint32_t address;
   Barrier filled;
-  uint32_t rank;
 
+  // Loads a box of an operand, for both blocks if there is a pair and they share the operand.
+  template <bool kShared>
   __device__ __forceinline__ void load(uint32_t offset, Box box, uint64_t policy) const {
-    load_box(address + offset, box, filled, policy);
-  }
-
-  // Box `index` of an operand that a pair shares if `shared`.
-  __device__ __forceinline__ void load(uint32_t offset, Box box, uint64_t policy, bool shared,
-                                       uint32_t index) const {
-    if (!shared) {
-      load(offset, box, policy);
-    } else if (index % 2 == rank) {
+    if constexpr (kShared && kPaired) {
       load_box_for_pair(address + offset, box, filled, policy);
+    } else {
+      load_box(address + offset, box, filled, policy);
     }
   }
 };
@@ -102,48 +98,65 @@ struct ProjectionForm {
     return tile.rows;
   }
 
-  // The input's first column in a step.
-  __device__ __forceinline__ static uint32_t column(const HopperParams& p, uint32_t step) {
-    const uint32_t first = steps_of(p.depths[0]);
-    return step < first ? 64 * step : p.depths[0] + 64 * (step - first);
-  }
-
-  __device__ __forceinline__ static Box weight_box(const HopperParams& p, const Tile& tile,
-                                                   uint32_t step, uint32_t index) {
-    constexpr uint32_t kHalf = kM / kBoxSide / 2;
-    const bool continued = step >= steps_of(p.depths[0]);
-    const bool is_up = p.output.kind == Epilogue::kSwiGlu && index >= kHalf;
-    const int32_t feature = tile.feature + kBoxSide * (is_up ? index - kHalf : index);
-    const int32_t depth = column(p, step) - (continued ? p.depths[0] : 0);
-    const TensorMap* map = &p.m_maps[continued || is_up];
-    const int32_t group = tile.group;
-    return kA == Major::kDepth ? Box{map, depth, feature, group} : Box{map, feature, depth, group};
-  }
-
-  __device__ __forceinline__ static void load_boxes(const HopperParams& p, const Tile& tile,
-                                                    uint32_t step, StageLoader stage) {
+  // `acquire()` waits for the next stage. The time from there to the last copy adds to the latency
+  // that the stages must cover, so all that can be is worked out beforehand.
+  template <bool kPaired, typename Acquire>
+  __device__ __forceinline__ static void load_tile(const HopperParams& p, const Tile& tile,
+                                                   uint32_t rank, Acquire acquire) {
+    constexpr bool kSharesWeights = kM == 256;
+    constexpr uint32_t kHalves = kPaired && kSharesWeights ? 1 : 2,
+                       kTeam = kPaired && !kSharesWeights ? 2 : 1;
     const uint32_t rows = p.row_tokens ? 0 : (tile.rows + p.box_rows - 1) & -p.box_rows;
-    stage.filled.arrive_expecting((kM + rows) * 128);
-    const uint64_t weights = cache_policy(Keep(p.knobs[1] & 1));
+    const uint32_t first_half = kHalves == 1 ? rank : 0,
+                   first_row = kTeam == 2 ? rank * p.box_rows : 0;
+    const bool splits = p.output.kind == Epilogue::kSwiGlu;
+    const uint64_t weights = cache_policy(Keep(p.knobs[1] & 1)),
+                   inputs = cache_policy(Keep::kNormal);
+#pragma unroll 1
+    for (uint32_t part = 0; part < 2; ++part) {
+      const TensorMap* maps[kHalves];
+      int32_t features[kHalves];
 #pragma unroll
-    for (uint32_t index = 0; index < kM / kBoxSide; ++index) {
-      stage.load(index * kBoxBytes, weight_box(p, tile, step, index), weights,
-                 p.paired && kM == 256, index);
-    }
-    const uint64_t inputs = cache_policy(Keep(p.knobs[1] >> 1 & 1));
-    for (uint32_t row = 0, index = 0; row < rows; row += p.box_rows, ++index) {
-      const Box box = {&p.n_map, int32_t(column(p, step)), int32_t(tile.row + row), 0};
-      stage.load((kM + row) * 128, box, inputs, p.paired && kM == 128, index);
-    }
-    if (p.knobs[0] && step + p.knobs[0] < steps(p, tile)) {
-      for (uint32_t index = 0; index < kM / kBoxSide; ++index) {
-        if (!(p.paired && kM == 256) || index % 2 == stage.rank)
-          prefetch_box(weight_box(p, tile, step + p.knobs[0], index));
+      for (uint32_t i = 0; i < kHalves; ++i) {
+        maps[i] = &p.m_maps[splits ? first_half + i : part];
+        features[i] = tile.feature + (splits ? 0 : (first_half + i) * kM / 2);
       }
-      for (uint32_t row = 0, index = 0; row < rows; row += p.box_rows, ++index) {
-        if (!(p.paired && kM == 128) || index % 2 == stage.rank)
-          prefetch_box(
-              {&p.n_map, int32_t(column(p, step + p.knobs[0])), int32_t(tile.row + row), 0});
+      const int32_t group = tile.group, depths = p.depths[part], before = part * p.depths[0];
+#pragma unroll 1
+      for (int32_t depth = 0; depth < depths; depth += 64) {
+        const StageLoader<kPaired> stage = acquire();
+        if (!elect_lane()) continue;
+        stage.filled.arrive_expecting((kM + rows) * 128);
+#pragma unroll
+        for (uint32_t i = 0; i < kHalves; ++i) {
+          const uint32_t offset = (first_half + i) * kM * 64;
+          if constexpr (kA == Major::kDepth) {
+            stage.template load<kSharesWeights>(offset, {maps[i], depth, features[i], group},
+                                                weights);
+          } else {
+#pragma unroll
+            for (int32_t box = 0; box < kM / 128; ++box) {
+              stage.template load<kSharesWeights>(offset + box * kBoxBytes,
+                                                  {maps[i], features[i] + 64 * box, depth, group},
+                                                  weights);
+            }
+          }
+        }
+#pragma unroll 1
+        for (uint32_t row = first_row; row < rows; row += kTeam * p.box_rows) {
+          stage.template load<!kSharesWeights>(
+              (kM + row) * 128, {&p.n_map, before + depth, int32_t(tile.row + row), 0}, inputs);
+        }
+        const int32_t ahead = depth + 64 * (p.knobs[0] & 15);
+        if (ahead != depth && ahead < depths && (kA != Major::kDepth || !(ahead & 64))) {
+#pragma unroll
+          for (uint32_t i = 0; i < kHalves; ++i) {
+            if constexpr (kA == Major::kDepth)
+              prefetch_box({maps[i], ahead, features[i], group});
+            else
+              prefetch_box({maps[i], features[i], ahead, group});
+          }
+        }
       }
     }
   }
@@ -172,7 +185,21 @@ struct ProjectionForm {
       }
     }
 
-    __device__ __forceinline__ void prepare(const HopperParams& p, uint32_t) {
+    __device__ __forceinline__ void prepare(const HopperParams& p, uint32_t step) {
+      const uint32_t span = p.knobs[0] >> 4;
+      if (span && (step & (span - 1)) == 0) {
+        const int32_t first = threadIdx.x % 8 * 8;
+#pragma unroll
+        for (int i = 0; 8 * i < kPasses; ++i) {
+          const char* row = column_ - 2 * first + uint64_t{tokens_[i]} * p.gathered_pitch;
+#pragma unroll 1
+          for (int32_t at = 4; at < 4 + int32_t(span) && 64 * at < columns_ + first; at += 2) {
+            if (8 * (8 * i) + first < rows_)
+              prefetch_to_l2(row + 128 * at), prefetch_to_l2(row + 128 * at + 128);
+          }
+        }
+      }
+
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass)
         sources_[pass] = gather_source(p, column_, tokens_[pass / 8], pass % 8);
@@ -235,25 +262,32 @@ struct GradientForm {
     return kRightOnM ? tile.rows : min(kMaxN, p.tiling.features - tile.feature);
   }
 
-  __device__ __forceinline__ static void load_boxes(const HopperParams& p, const Tile& tile,
-                                                    uint32_t step, StageLoader stage) {
-    const int32_t m = kRightOnM ? tile.feature : tile.row, n = kRightOnM ? tile.row : tile.feature;
-    const int32_t start = step ? 0 : -int32_t(padding(tile));
-    const int32_t row = tile.group_first + (step ? 64 * step - padding(tile) : 0);
-    const int32_t m_boxes = p.row_tokens ? 0 : kM / kBoxSide,
-                  n_boxes = (extent_n(p, tile) + 63) / 64;
-    stage.filled.arrive_expecting((m_boxes + n_boxes) * kBoxBytes);
-    const uint64_t policy = cache_policy(Keep(p.knobs[1] >> 1 & 1));
-    for (int32_t index = 0; index < m_boxes; ++index) {
-      stage.load(index * kBoxBytes, {&p.m_maps[0], m + 64 * index, start, row}, policy);
-    }
-    for (int32_t index = 0; index < n_boxes; ++index) {
-      const Box box = {&p.n_map, n + 64 * index, start, row};
-      stage.load(kM * 128 + index * kBoxBytes, box, policy, p.paired, index);
-      if (p.knobs[0] && step + p.knobs[0] < steps(p, tile) &&
-          (!p.paired || index % 2 == stage.rank)) {
-        prefetch_box({&p.n_map, n + 64 * index, 0,
-                      int32_t(tile.group_first + 64 * (step + p.knobs[0]) - padding(tile))});
+  template <bool kPaired, typename Acquire>
+  __device__ __forceinline__ static void load_tile(const HopperParams& p, const Tile& tile,
+                                                   uint32_t rank, Acquire acquire) {
+    constexpr int32_t kTeam = kPaired ? 2 : 1;
+    const int32_t m = kRightOnM ? tile.feature : tile.row,
+                  n = (kRightOnM ? tile.row : tile.feature) + 64 * rank;
+    const uint32_t m_boxes = p.row_tokens ? 0 : kM / kBoxSide,
+                   n_boxes = (extent_n(p, tile) + 63) / 64;
+    const uint64_t policy = cache_policy(Keep::kNormal);
+    int32_t start = -int32_t(padding(tile)), row = tile.group_first;
+#pragma unroll 1
+    for (uint32_t left = steps(p, tile); left; --left, row += 64 + start, start = 0) {
+      const StageLoader<kPaired> stage = acquire();
+      if (!elect_lane()) continue;
+      stage.filled.arrive_expecting((m_boxes + n_boxes) * kBoxBytes);
+#pragma unroll
+      for (int32_t box = 0; box < kMaxN / 64; box += kTeam) {
+        if (box + rank >= n_boxes) break;
+        stage.template load<true>(kM * 128 + (box + rank) * kBoxBytes,
+                                  {&p.n_map, n + 64 * box, start, row}, policy);
+      }
+      if (!m_boxes) continue;
+#pragma unroll
+      for (int32_t box = 0; box < kM / 64; ++box) {
+        stage.template load<false>(box * kBoxBytes, {&p.m_maps[0], m + 64 * box, start, row},
+                                   policy);
       }
     }
   }

@@ -40,8 +40,7 @@ class HopperBlock {
                                                    p.staging_bytes)) {}
 
   __device__ __forceinline__ void run() {
-    // Read through a shuffle, so that the compiler knows it to be uniform.
-    const uint32_t warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const uint32_t warp = uniform(threadIdx.x / 32);
     if (warp == 0) init_barriers();
     if (threadIdx.x == 32) {
       if (!Form::kIsGradient || !p_.row_tokens) prefetch_map(p_.m_maps[0]);
@@ -55,7 +54,7 @@ class HopperBlock {
       if (warp == 0) {
         if (rank() == 0) draw_tiles();
       } else if (warp == 1) {
-        if (elect_lane()) load_boxes();
+        p_.paired ? load_boxes<true>() : load_boxes<false>();
       } else if (p_.row_tokens) {
         gather_rows();
       }
@@ -74,6 +73,11 @@ class HopperBlock {
   static constexpr uint32_t kLookahead = 3;  // steps that cover the time to draw a tile
   using Sums = WarpgroupSums<T, Form>;
   static constexpr int kBlocksM = Sums::kBlocksM;
+
+  // Lane 0's value. The compiler can then keep it in the uniform registers that TMA and wgmma use.
+  __device__ __forceinline__ static uint32_t uniform(uint32_t value) {
+    return __shfl_sync(kFullWarp, value, 0);
+  }
 
   __device__ __forceinline__ static Barrier barrier(uint64_t& word) {
     return {shared_address(&word)};
@@ -116,7 +120,7 @@ class HopperBlock {
       if (!tile.exists) break;
       barrier(control_.tile_wanted).wait(drawn & 1);
       if (leads) index = teams + atomicAdd(&p_.counters[0], 1);
-      index = __shfl_sync(~0u, index, 0);
+      index = uniform(index);
     }
     if (leads && atomicInc(&p_.counters[1], teams - 1) == teams - 1) p_.counters[0] = 0;
   }
@@ -141,19 +145,26 @@ class HopperBlock {
     return Form::share(p_, control_.tiles[slot], rank());
   }
 
+  template <bool kPaired>
   __device__ __forceinline__ void load_boxes() {
     RingCursor ring;
     for (uint32_t drawn = 0;; ++drawn) {
-      const Tile tile = await_tile(drawn);
+      Tile tile = await_tile(drawn);
+      for (uint32_t* field : {&tile.group, &tile.row, &tile.rows, &tile.feature, &tile.group_first,
+                              &tile.group_rows, &tile.exists})
+        *field = uniform(*field);
       if (!tile.exists) return;
       const uint32_t steps = Form::steps(p_, tile);
-      for (uint32_t step = 0; step < steps; ++step, ring.advance(p_.stages)) {
-        if (step == steps - min(steps, kLookahead + p_.knobs[3]))
-          barrier(control_.tile_wanted).arrive();
+      uint32_t until_wanted = steps - min(steps, kLookahead + p_.knobs[3]);
+      Form::template load_tile<kPaired>(p_, tile, rank(), [&] {
+        __syncwarp();
+        if (until_wanted-- == 0 && elect_lane()) barrier(control_.tile_wanted).arrive();
+        const StageLoader<kPaired> loader = {stage(ring.slot), barrier(control_.filled[ring.slot])};
         barrier(control_.drained[ring.slot]).wait(ring.parity ^ 1);
-        Form::load_boxes(p_, tile, step,
-                         {stage(ring.slot), barrier(control_.filled[ring.slot]), rank()});
-      }
+        ring.advance(p_.stages);
+        return loader;
+      });
+      __syncwarp();
     }
   }
 
@@ -235,7 +246,6 @@ class HopperBlock {
       const uint64_t a = operand_descriptor(stage(ring.slot) + sums.group * kBlocksM * kBoxBytes);
       const uint64_t b = operand_descriptor(stage(ring.slot) + Form::kM * 128);
       barrier(control_.filled[ring.slot]).wait(ring.parity);
-      if (p_.knobs[2]) fence_async_proxy();
       if (Form::kIsGradient && step == 0) {
 #pragma unroll 1
         for (uint32_t slice = skipped; slice < 4; ++slice) {
@@ -250,7 +260,10 @@ class HopperBlock {
           multiply_slice<kN>(sums, a, b, slice, step || slice);
         commit_wgmma();
       }
-      if (step) {
+      if (p_.knobs[2]) {
+        wait_for_wgmma<0>();
+        release(ring.slot);
+      } else if (step) {
         wait_for_wgmma<1>();
         release(previous);
       }
@@ -260,16 +273,13 @@ class HopperBlock {
     wait_for_wgmma<0>();
 #pragma unroll
     for (int block = 0; block < kBlocksM; ++block) pin_registers<kN / 2>(sums.values[block]);
-    release(previous);
+    if (!p_.knobs[2]) release(previous);
   }
 
   __device__ __forceinline__ void release(uint32_t slot) const {
-    const uint32_t lane = threadIdx.x % 32;
-    if (p_.paired) {
-      if (lane < 2) barrier(control_.drained[slot]).arrive_in_block(lane);
-    } else if (lane == 0) {
-      barrier(control_.drained[slot]).arrive();
-    }
+    const uint32_t own = shared_address(control_.drained);
+    const Barrier drained = {(p_.paired ? in_block(own, lane_index() % 2) : own) + 8 * slot};
+    drained.arrive_in_cluster(lane_index() <= p_.paired);
   }
 
   __device__ __forceinline__ void finish_tiles() {

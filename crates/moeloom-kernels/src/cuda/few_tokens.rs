@@ -46,8 +46,8 @@ struct Params {
     top_k: u32,
     renormalize: u32,
     input_rows: u32,
-    release_steps: u32,
     prefetch_steps: u32,
+    delay: u32,
     stamps: u64,
 }
 
@@ -85,7 +85,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         return Ok(false);
     }
 
-    let input_rows = tokens.min(SLOTS_PER_JOB);
+    let input_rows = tokens.min(knob("SPJ", SLOTS_PER_JOB));
     let access = &mut Access::new(gpu.cuda);
     let params = Params {
         gate: read_weights(access, job.gate)?,
@@ -107,7 +107,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         top_k: top_k as u32,
         renormalize: renormalize.into(),
         input_rows: input_rows as u32,
-        release_steps: knob("RELEASE", 0) as u32,
+        delay: knob("DELAY", 0) as u32,
         prefetch_steps: knob("AHEAD", 1) as u32,
         stamps: knob("STAMPS", 0) as u64,
     };
@@ -116,8 +116,14 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
     let most_jobs = slots.min((slots + experts * (input_rows - 1)) / input_rows);
     let down_fits = (gpu.properties().shared_memory - RESERVED_BYTES) / (3 * stage_bytes);
     let down_warps = most_jobs.min(down_fits).clamp(MAX_SLOTS / 32, 8);
+    let warps = knob("WARPS", if tokens > 1 { 8 } else { 4 });
     let launches = [
-        ("swiglu", (most_jobs * width / 8).min(knob("FEWCTA", 1) * gpu.multiprocessors()), 4, 5),
+        (
+            "swiglu",
+            (most_jobs * width / 8).min(gpu.multiprocessors()),
+            warps,
+            if warps == 4 { 5 } else { 3 },
+        ),
         ("down", hidden.div_ceil(16), down_warps, 3),
     ];
     for (name, blocks, warps, stages) in launches {

@@ -89,9 +89,10 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
             if tile.features == 256 {
                 team_tile = [team * tile.rows, tile.features];
             }
-            let first = boxes(gpu, weights[0], BOX)?;
+            let lines = if transposed { BOX } else { tile.features / 2 };
+            let first = boxes(gpu, weights[0], lines)?;
             let has_second = depths[1] > 0 || product.output.kind == Epilogue::SwiGlu;
-            let second = if has_second { boxes(gpu, weights[1], BOX)? } else { first };
+            let second = if has_second { boxes(gpu, weights[1], lines)? } else { first };
             ([first, second], unless_gathered(&|| boxes(gpu, input, tile.box_rows))?, input, depths)
         }
         Form::Gradient { left, right, gathers_right } => {
@@ -137,7 +138,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
         stages: stages as u32,
         stage_bytes: stage_bytes as u32,
         staging_bytes: staging_bytes as u32,
-        knobs: [knob("PREFETCH", 0), knob("BRIEF", 0), knob("FENCE", 0), knob("X", 0)]
+        knobs: [knob("PREFETCH", 0), knob("BRIEF", 0), knob("EAGER", 0), knob("X", 0)]
             .map(|k| k as u32),
     };
     let launch = Launch {
