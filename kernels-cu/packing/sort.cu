@@ -1,19 +1,20 @@
 // A stable counting sort of slots by expert.
 //
 // Each block owns a run of consecutive slots, and each of its warps a run within that. Only counts
-// are accumulated with atomics, so the result does not depend on timing. With several blocks,
-// count_slots runs first; a single block of place_slots needs nothing before it.
+// are accumulated with atomics, so the result does not depend on timing. A multiprocessor makes
+// only about one scattered store a cycle, so even small batches are spread over many blocks. In a
+// small batch each block counts all slots itself; in a large one count_slots runs first.
 #include <cstdint>
 
 #include "../common/launch.cuh"
-#include "../common/warp.cuh"
+#include "../common/scan.cuh"
 #include "no_row.cuh"
 
 namespace moeloom {
 
 struct SortParams {
   const uint32_t* ids;     // [slots]; an id of `experts` or more gets no row
-  uint32_t* block_counts;  // [blocks, experts]
+  uint32_t* block_counts;  // [blocks, experts rounded up to 4], or null without count_slots
   uint32_t* offsets;       // [experts + 1]
   uint32_t* slot_rows;
   uint32_t* row_slots;
@@ -25,77 +26,99 @@ struct SortParams {
   uint32_t warp_slots;  // the length of a warp's run, a multiple of 32
 };
 
-// Calls visit(slot, id) for the warp's run, 32 slots at a time and in order, in all lanes.
-template <typename Visit>
-__device__ __forceinline__ void for_each_slot(const SortParams& p, Visit visit) {
-  constexpr int kLoadsInFlight = 4;
-  const uint64_t begin = grid_warp_index() * p.warp_slots;
-  const uint64_t end = min(begin + p.warp_slots, static_cast<uint64_t>(p.slots));
-  for (uint64_t first = begin; first < end; first += 32 * kLoadsInFlight) {
+// The warp's slots.
+struct Run {
+  uint64_t begin, end;
+
+  __device__ __forceinline__ explicit Run(const SortParams& p)
+      : begin(grid_warp_index() * p.warp_slots),
+        end(min(begin + p.warp_slots, uint64_t{p.slots})) {}
+};
+
+// Adds every `step`-th slot of begin..end to the counts that `counts_for(slot)` gives.
+template <int kLoadsInFlight, typename CountsFor>
+__device__ __forceinline__ void count(const SortParams& p, uint64_t begin, uint64_t end,
+                                      uint32_t step, CountsFor counts_for) {
+#pragma unroll 1
+  for (uint64_t first = begin; first < end; first += kLoadsInFlight * step) {
+    const uint32_t left = end - first;
     uint32_t ids[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const uint64_t slot = first + i * 32 + lane_index();
-      ids[i] = slot < end ? p.ids[slot] : kNoRow;
-    }
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      ids[i] = i * step < left ? p.ids[first + i * step] : kNoRow;
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * 32 < end) visit(first + i * 32 + lane_index(), ids[i]);
+      if (ids[i] < p.experts)
+        atomicAdd(&counts_for(static_cast<uint32_t>(first) + i * step)[ids[i]], 1u);
     }
   }
 }
 
 __device__ __forceinline__ void clear(uint32_t* words, uint32_t count) {
+#pragma unroll 1
   for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) words[i] = 0;
 }
 
 __device__ __forceinline__ void count_run(const SortParams& p, uint32_t* counts) {
-  for_each_slot(p, [&](uint64_t, uint32_t id) {
-    if (id < p.experts) atomicAdd(&counts[id], 1u);
-  });
+  const Run run(p);
+  count<4>(p, run.begin + lane_index(), run.end, 32, [=](uint32_t) { return counts; });
 }
 
-// Dynamic shared memory: one word for each expert.
-extern "C" __global__ void __launch_bounds__(1024) count_slots(const SortParams p) {
+__device__ __forceinline__ uint32_t padded_experts(const SortParams& p) {
+  return (p.experts + 3) & ~3u;
+}
+
+// Dynamic shared memory: one word for each padded expert.
+extern "C" __global__ void __launch_bounds__(512) count_slots(const SortParams p) {
   extern __shared__ uint32_t shared[];
-  clear(shared, p.experts);
+  clear(shared, padded_experts(p));
   __syncthreads();
   wait_for_inputs();
   count_run(p, shared);
   __syncthreads();
-  for (uint32_t expert = threadIdx.x; expert < p.experts; expert += blockDim.x) {
-    p.block_counts[blockIdx.x * p.experts + expert] = shared[expert];
+#pragma unroll 1
+  for (uint32_t expert = threadIdx.x; expert < padded_experts(p); expert += blockDim.x) {
+    p.block_counts[blockIdx.x * padded_experts(p) + expert] = shared[expert];
   }
 }
 
-// Adds up each expert's slots in the blocks before this one, and in the blocks after it.
-__device__ __forceinline__ void count_other_blocks(const SortParams& p, uint32_t* earlier,
-                                                   uint32_t* later) {
-  // When experts are fewer than threads, several threads share an expert's blocks.
-  const uint32_t sharers = max(blockDim.x / p.experts, 1u);
-  for (uint32_t task = threadIdx.x; task < sharers * p.experts; task += blockDim.x) {
-    const uint32_t expert = task % p.experts;
-    uint32_t before = 0, after = 0;
-#pragma unroll 16
-    for (uint32_t block = task / p.experts; block < gridDim.x; block += sharers) {
-      const uint32_t count = p.block_counts[block * p.experts + expert];
-      before += block < blockIdx.x ? count : 0;
-      after += block > blockIdx.x ? count : 0;
+// Adds up count_slots's counts of the blocks before this one, and of the blocks after it.
+__device__ __forceinline__ void add_block_counts(const SortParams& p, uint32_t* earlier,
+                                                 uint32_t* later) {
+  constexpr int kLoadsInFlight = 16;
+  const uint32_t quads = padded_experts(p) / 4;
+  const uint32_t batches = (gridDim.x + kLoadsInFlight - 1) / kLoadsInFlight;
+#pragma unroll 1
+  for (uint32_t task = threadIdx.x; task < batches * quads; task += blockDim.x) {
+    const uint32_t quad = task % quads, first = task / quads * kLoadsInFlight;
+    uint4 counts[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      counts[i] = reinterpret_cast<const uint4*>(
+          p.block_counts)[min(first + i, gridDim.x - 1) * quads + quad];
     }
-    atomicAdd(&earlier[expert], before);
-    atomicAdd(&later[expert], after);
+    uint32_t before[4] = {}, after[4] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const uint32_t words[4] = {counts[i].x, counts[i].y, counts[i].z, counts[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (first + i < blockIdx.x) before[j] += words[j];
+        if (first + i > blockIdx.x && first + i < gridDim.x) after[j] += words[j];
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (before[j]) atomicAdd(&earlier[4 * quad + j], before[j]);
+      if (after[j]) atomicAdd(&later[4 * quad + j], after[j]);
+    }
   }
 }
 
 // The sum of `value` over the block's earlier threads; adds the whole block's sum to `carry`.
 __device__ __forceinline__ uint32_t block_prefix(uint32_t value, uint32_t& carry) {
   __shared__ uint32_t warp_totals[32];
-  uint32_t inclusive = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32_t below = __shfl_up_sync(kFullWarp, inclusive, distance);
-    if (lane_index() >= distance) inclusive += below;
-  }
+  const uint32_t inclusive = warp_inclusive_sum(value);
   const uint32_t warp = threadIdx.x / 32;
   if (lane_index() == 31) warp_totals[warp] = inclusive;
   __syncthreads();
@@ -109,6 +132,7 @@ __device__ __forceinline__ uint32_t block_prefix(uint32_t value, uint32_t& carry
 // The lanes that hold the same id as this one, for ids up to `largest`.
 __device__ __forceinline__ uint32_t lanes_with_same(uint32_t id, uint32_t largest) {
   uint32_t lanes = kFullWarp;
+#pragma unroll 1
   for (uint32_t bit = 1; bit <= largest; bit *= 2) {
     const uint32_t set = __ballot_sync(kFullWarp, id & bit);
     lanes &= id & bit ? set : ~set;
@@ -117,7 +141,7 @@ __device__ __forceinline__ uint32_t lanes_with_same(uint32_t id, uint32_t larges
 }
 
 // Dynamic shared memory: warps + 2 words for each expert.
-extern "C" __global__ void __launch_bounds__(1024, 1) place_slots(const SortParams p) {
+extern "C" __global__ void __launch_bounds__(512, 1) place_slots(const SortParams p) {
   extern __shared__ uint32_t shared[];
   const uint32_t warps = blockDim.x / 32;
   // Each expert's slots before this block, which then becomes the block's first row for it.
@@ -129,16 +153,28 @@ extern "C" __global__ void __launch_bounds__(1024, 1) place_slots(const SortPara
   clear(shared, (warps + 2) * p.experts);
   __syncthreads();
   wait_for_inputs();
-  if (gridDim.x > 1) count_other_blocks(p, earlier, later);
-  count_run(p, own);
+  if (p.block_counts) {
+    count_run(p, own);
+    add_block_counts(p, earlier, later);
+  } else {
+    // Here a warp's run is 32 slots, so a slot's warp in the grid is slot / 32.
+    const uint32_t first_warp = blockIdx.x * warps;
+    count<16>(p, threadIdx.x, p.slots, blockDim.x, [=](uint32_t slot) {
+      const uint32_t warp = slot / 32;
+      return warp < first_warp           ? earlier
+             : warp - first_warp < warps ? by_warp + (warp - first_warp) * p.experts
+                                         : later;
+    });
+  }
   __syncthreads();
 
   uint32_t rows = 0;
+#pragma unroll 1
   for (uint32_t first = 0; first < p.experts; first += blockDim.x) {
     const uint32_t expert = first + threadIdx.x;
     uint32_t total = 0;
     if (expert < p.experts) {
-#pragma unroll 8
+#pragma unroll 4
       for (uint32_t warp = 0; warp < warps; ++warp) {
         const uint32_t count = by_warp[warp * p.experts + expert];
         by_warp[warp * p.experts + expert] = total;
@@ -155,7 +191,11 @@ extern "C" __global__ void __launch_bounds__(1024, 1) place_slots(const SortPara
   if (blockIdx.x == 0 && threadIdx.x == 0) p.offsets[p.experts] = rows;
   __syncthreads();
 
-  for_each_slot(p, [&](uint64_t slot, uint32_t id) {
+  const Run run(p);
+#pragma unroll 1
+  for (uint64_t first = run.begin; first < run.end; first += 32) {
+    const uint64_t slot = first + lane_index();
+    const uint32_t id = slot < run.end ? p.ids[slot] : kNoRow;
     const bool routed = id < p.experts;
     const uint32_t peers = lanes_with_same(min(id, p.experts), p.experts);
     const uint32_t rank = __popc(peers & ((1u << lane_index()) - 1));
@@ -173,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) place_slots(const SortPara
       // There are as many rows as slots, so the same threads cover the padding rows.
       if (slot >= rows) p.row_slots[slot] = p.row_tokens[slot] = p.row_experts[slot] = kNoRow;
     }
-  });
+  }
 }
 
 }  // namespace moeloom

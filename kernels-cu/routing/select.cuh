@@ -42,19 +42,31 @@ __device__ __forceinline__ Candidate warp_best(Candidate own) {
   return {key, __reduce_min_sync(kFullWarp, own.key == key ? own.id : 0xffffffffu)};
 }
 
+// Loads every 32nd key from this lane's on. Those from `count` on are excluded.
+template <int kPerLane, typename KeyOf>
+__device__ __forceinline__ void load_keys(uint32_t (&keys)[kPerLane], KeyOf key_of,
+                                          uint32_t count) {
+  if (count == 32 * kPerLane) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) keys[i] = key_of(i * 32 + lane_index());
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const uint32_t id = i * 32 + lane_index();
+    // Clamping instead of branching lets all the loads start together.
+    const uint32_t key = key_of(min(id, count - 1));
+    keys[i] = id < count ? key : kExcludedKey;
+  }
+}
+
 // Yields candidates in rank order from keys that stay in registers: at most 32 * kPerLane.
 template <int kPerLane>
 class RegisterRanking {
  public:
   template <typename KeyOf>
   __device__ __forceinline__ RegisterRanking(KeyOf key_of, uint32_t count) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const uint32_t id = i * 32 + lane_index();
-      // Clamping instead of branching lets all the loads start together.
-      const uint32_t key = key_of(min(id, count - 1));
-      keys_[i] = id < count ? key : kExcludedKey;
-    }
+    load_keys(keys_, key_of, count);
   }
 
   __device__ __forceinline__ Candidate next() {

@@ -94,13 +94,11 @@ __device__ __forceinline__ WarpRouting unrankable_routing() {
   return {{lane_index(), lane_index() + 32}, {NAN, NAN}};
 }
 
-// Softmax top-k routing of one token. `logit_of(id)` gives an f32 logit for any id < experts.
-// The whole warp must call it, with 1 <= top_k <= min(experts, 64).
+// The routing of a token whose best logits are `top`.
 template <typename LogitOf>
-__device__ __forceinline__ WarpRouting route_softmax(LogitOf logit_of, uint32_t experts,
-                                                     uint32_t top_k, bool renormalize) {
-  const TopK top =
-      select_top_k([=](uint32_t id) { return order_key(logit_of(id)); }, experts, top_k);
+__device__ __forceinline__ WarpRouting weigh_softmax(const TopK& top, LogitOf logit_of,
+                                                     uint32_t experts, uint32_t top_k,
+                                                     bool renormalize) {
   const PerChoice logits = {{key_score(top.choice[0].key), key_score(top.choice[1].key)}};
   // NaN ranks first, so this one test covers any NaN, any +inf and a row of -inf.
   const float row_max = __shfl_sync(kFullWarp, logits.value[0], 0);
@@ -109,6 +107,15 @@ __device__ __forceinline__ WarpRouting route_softmax(LogitOf logit_of, uint32_t 
       renormalize ? renormalized_softmax(logits, row_max, top_k)
                   : divided(exp_below(logits, row_max), sum_of_exp(logit_of, experts, row_max));
   return {{top.choice[0].id, top.choice[1].id}, {weights.value[0], weights.value[1]}};
+}
+
+// Softmax top-k routing of one token. `logit_of(id)` gives an f32 logit for any id < experts.
+// The whole warp must call it, with 1 <= top_k <= min(experts, 64).
+template <typename LogitOf>
+__device__ __forceinline__ WarpRouting route_softmax(LogitOf logit_of, uint32_t experts,
+                                                     uint32_t top_k, bool renormalize) {
+  const auto key_of = [=](uint32_t id) { return order_key(logit_of(id)); };
+  return weigh_softmax(select_top_k(key_of, experts, top_k), logit_of, experts, top_k, renormalize);
 }
 
 }  // namespace moeloom

@@ -70,11 +70,11 @@ fn check_sort(ids: &[i64], top_k: usize, experts: usize, device: &Device) -> Res
 }
 
 fn the_sort_is_stable_at_every_size(device: &Device) -> Result<()> {
-    let one_block =
-        [(1, 1, 1), (1, 8, 256), (33, 1, 2), (512, 8, 256), (8, 64, 4096), (100, 6, 1500)];
-    let many_blocks =
-        [(4097, 1, 256), (513, 1, 4096), (3000, 10, 40), (900, 6, 1500), (70_001, 5, 8)];
-    for (tokens, top_k, experts) in one_block.into_iter().chain(many_blocks) {
+    let one_launch =
+        [(1, 1, 1), (1, 8, 256), (33, 1, 2), (1024, 8, 256), (8, 64, 4096), (100, 6, 1500)];
+    let two_launches =
+        [(8193, 1, 256), (1025, 8, 4096), (3000, 10, 40), (1400, 6, 1499), (70_001, 5, 8)];
+    for (tokens, top_k, experts) in one_launch.into_iter().chain(two_launches) {
         let ids = ids_with_gaps(&mut Rng(3), tokens * top_k, experts, 9);
         check_sort(&ids, top_k, experts, device)?;
     }

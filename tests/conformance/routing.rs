@@ -86,6 +86,10 @@ fn matches_the_reference_at_every_size(device: &Device) -> Result<()> {
             assert_same_bits("recomputed weights", tape.routing().weights(), plan.weights());
         }
     }
+    check_route(
+        &Tensor::zeros(&[2, 200], F32, device)?,
+        RoutingOptions { top_k: 16, renormalize: true },
+    )?;
     let tall = Rng(2).tensor(&[70_001, 4], 1.0, F32, device)?;
     check_route(&tall, RoutingOptions { top_k: 2, renormalize: true })?;
     check_route(&tall.narrow(0, 0, 0)?, RoutingOptions { top_k: 2, renormalize: true }).map(drop)

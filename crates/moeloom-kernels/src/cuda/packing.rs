@@ -14,9 +14,9 @@ static IMAGE: Image = image!("packing/sort");
 const SHARED_WORDS: usize = 24 * 1024;
 /// Every block reads all blocks' counts, so their number is kept small.
 const MAX_COUNTS: usize = 64 * 1024;
-const MAX_BLOCKS: usize = 64;
-/// Up to this many slots a warp, one block is faster than a second launch.
-const SINGLE_BLOCK_WARP_SLOTS: usize = 128;
+const MAX_BLOCKS: usize = 128;
+/// Up to this many slots, counting them all in every block is faster than a second launch.
+const MOST_RECOUNTED: usize = 8192;
 
 #[repr(C)]
 struct Params {
@@ -42,28 +42,33 @@ struct Split {
 
 impl Split {
     fn new(slots: usize, experts: usize) -> Self {
-        let (slots, experts) = (slots.max(1), experts.max(1));
-        let useful_warps = slots.max(experts).div_ceil(32);
-        let warps = useful_warps.min(32).min(SHARED_WORDS / experts - 2);
-        let single = slots <= warps * SINGLE_BLOCK_WARP_SLOTS;
-        let most_blocks = if single { 1 } else { MAX_BLOCKS.min(MAX_COUNTS / experts) };
-        let warp_slots = slots.div_ceil(most_blocks * warps).next_multiple_of(32);
+        let slots = slots.max(1);
+        let recounts = slots <= MOST_RECOUNTED;
+        let warps = (SHARED_WORDS / experts - 2).min(if slots <= 2048 { 8 } else { 16 });
+        let most_blocks = MAX_BLOCKS.min(MAX_COUNTS / experts.next_multiple_of(4));
+        let warp_slots =
+            if recounts { 32 } else { slots.div_ceil(most_blocks * warps).next_multiple_of(32) };
         Self { blocks: slots.div_ceil(warps * warp_slots), warps, warp_slots }
     }
 }
 
 /// An upper bound that grows with `slots`, so that a workspace also serves smaller batches.
 pub(crate) fn scratch_words(_gpu: Gpu<'_>, slots: usize, experts: usize) -> usize {
-    if Split::new(slots, experts).blocks == 1 { 0 } else { MAX_COUNTS.min(MAX_BLOCKS * experts) }
+    if slots <= MOST_RECOUNTED {
+        0
+    } else {
+        MAX_COUNTS.min(MAX_BLOCKS * experts.next_multiple_of(4))
+    }
 }
 
 pub(crate) fn sort(gpu: Gpu<'_>, ids: &Tensor, buffers: &PackingBuffers) -> Result<()> {
     let (slots, experts) = (ids.elements(), buffers.experts);
     let Split { blocks, warps, warp_slots } = Split::new(slots, experts);
+    let counts_first = slots > MOST_RECOUNTED;
     let mut access = Access::new(&gpu);
     let params = Params {
         ids: access.read(ids)?,
-        block_counts: access.write(&buffers.scratch)?,
+        block_counts: access.write_optional(counts_first.then_some(&buffers.scratch))?,
         offsets: access.write(&buffers.offsets)?,
         slot_rows: access.write(&buffers.slot_rows)?,
         row_slots: access.write(&buffers.row_slots)?,
@@ -74,17 +79,16 @@ pub(crate) fn sort(gpu: Gpu<'_>, ids: &Tensor, buffers: &PackingBuffers) -> Resu
         top_k: buffers.top_k as u32,
         warp_slots: warp_slots as u32,
     };
-    let launch = |name: &str, words_per_expert: usize| {
-        let shared_memory = 4 * words_per_expert * experts;
-        let launch = Launch { shared_memory, ..Launch::new(blocks, 32 * warps) };
+    let launch = |name: &str, shared_words: usize| {
+        let launch = Launch { shared_memory: 4 * shared_words, ..Launch::new(blocks, 32 * warps) };
         // SAFETY: `Params` mirrors `SortParams`, the buffers were carved for these counts, and the
         // lease on `ids` keeps them the same for both kernels.
         unsafe { gpu.launch(&IMAGE, name, launch, &params) }
     };
-    if blocks > 1 {
-        launch("count_slots", 1)?;
+    if counts_first {
+        launch("count_slots", experts.next_multiple_of(4))?;
     }
-    launch("place_slots", warps + 2)
+    launch("place_slots", (warps + 2) * experts)
 }
 
 #[cfg(test)]
@@ -94,11 +98,12 @@ mod tests {
     #[test]
     fn every_split_covers_its_slots_within_the_limits() {
         for experts in [1, 8, 40, 256, 513, 1000, 4096] {
-            for slots in [0, 1, 33, 512, 513, 4096, 4097, 131_072, 1_049_600, u32::MAX as usize] {
+            for slots in [0, 1, 33, 512, 513, 8192, 8193, 131_072, 1_049_600, u32::MAX as usize] {
                 let Split { blocks, warps, warp_slots } = Split::new(slots, experts);
                 assert!(blocks * warps * warp_slots >= slots && warp_slots.is_multiple_of(32));
-                assert!((1..=32).contains(&warps) && (warps + 2) * experts <= SHARED_WORDS);
-                assert!((1..=MAX_BLOCKS).contains(&blocks) && blocks * experts <= MAX_COUNTS);
+                assert!((1..=16).contains(&warps) && (warps + 2) * experts <= SHARED_WORDS);
+                let counts = blocks * experts.next_multiple_of(4);
+                assert!(slots <= MOST_RECOUNTED || (blocks <= MAX_BLOCKS && counts <= MAX_COUNTS));
             }
         }
     }
