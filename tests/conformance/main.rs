@@ -6,8 +6,10 @@
 #[macro_use]
 mod support;
 
+mod attention;
 mod concurrency;
 mod copies;
+mod delta_rule;
 mod dispatch;
 mod errors;
 mod experts;

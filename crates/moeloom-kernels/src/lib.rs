@@ -19,10 +19,12 @@ macro_rules! on_backend {
     }};
 }
 
+pub mod attention;
 pub mod copy;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod delta_rule;
 pub mod expect;
 pub mod few_tokens;
 pub mod gemm;

@@ -25,7 +25,9 @@
 //! # Ok::<(), moeloom_ops::Error>(())
 //! ```
 
+mod attention;
 mod check;
+mod delta_rule;
 mod dispatch;
 mod experts;
 mod gradient;
@@ -35,6 +37,11 @@ mod layout;
 mod router;
 mod routing;
 
+pub use attention::{KeyValues, causal_gqa, causal_gqa_into, causal_gqa_workspace_bytes};
+pub use delta_rule::{
+    DeltaRuleInputs, HeadOrder, gated_delta_rule, gated_delta_rule_into,
+    gated_delta_rule_workspace_bytes,
+};
 pub use dispatch::{CombineGradientStrategy, CombineGradients, Dispatched};
 pub use experts::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients, SwiGluExperts};
 pub use gradient::WeightGradient;

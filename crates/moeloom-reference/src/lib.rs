@@ -11,12 +11,16 @@
 //! assert!((weights[0] - 8.0 / 12.0).abs() < 1e-12);
 //! ```
 
+mod attention;
+mod delta_rule;
 mod dispatch;
 mod experts;
 mod layer;
 mod math;
 mod routing;
 
+pub use attention::causal_gqa;
+pub use delta_rule::{DeltaRule, gated_delta_rule};
 pub use dispatch::{Dispatch, NO_ROW};
 pub use experts::{ExpertGradients, Experts, UnitGradients, grouped_matmul_nt};
 pub use layer::{Layer, LayerGradients, RouterGradients};

@@ -187,7 +187,7 @@ fn has_softmax(logits: &[f64]) -> bool {
     logits.iter().all(|&x| x < f64::INFINITY) && logits.iter().any(|x| x.is_finite())
 }
 
-fn softmax(values: &[f64]) -> Vec<f64> {
+pub(crate) fn softmax(values: &[f64]) -> Vec<f64> {
     let largest = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let sum: f64 = values.iter().map(|x| (x - largest).exp()).sum();
     values.iter().map(|x| (x - largest).exp() / sum).collect()

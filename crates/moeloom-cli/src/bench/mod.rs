@@ -2,6 +2,7 @@
 
 mod harness;
 mod layer;
+mod mixers;
 mod skew;
 mod steps;
 
@@ -14,7 +15,7 @@ use crate::options::Target;
 /// An operator's name, and the function that times it on every shape and token count asked for.
 type Operator = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const OPERATORS: &[&[Operator]] = &[layer::OPERATORS, steps::OPERATORS];
+const OPERATORS: &[&[Operator]] = &[layer::OPERATORS, steps::OPERATORS, mixers::OPERATORS];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
 
 /// Time operators

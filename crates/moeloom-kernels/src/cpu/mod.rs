@@ -3,8 +3,10 @@
 //! Kernels widen what they read to `f32`, compute, and round once as they store, so one body
 //! serves every dtype. No result depends on the number of threads.
 
+pub(crate) mod attention;
 mod convert;
 pub(crate) mod copy;
+pub(crate) mod delta_rule;
 pub(crate) mod gemm;
 mod isa;
 mod lines;

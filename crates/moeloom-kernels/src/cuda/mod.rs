@@ -15,9 +15,12 @@ macro_rules! image {
     };
 }
 
+pub(crate) mod attention;
 pub(crate) mod copy;
+pub(crate) mod delta_rule;
 pub(crate) mod few_tokens;
 pub(crate) mod gemm;
+mod heads;
 pub(crate) mod packing;
 pub(crate) mod routing;
 pub(crate) mod rows;

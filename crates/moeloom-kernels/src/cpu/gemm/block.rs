@@ -21,13 +21,13 @@ const LEADING_ROWS: usize = 3 * TILE_ROWS;
 
 /// How a dtype is multiplied.
 #[derive(Clone, Copy)]
-pub(super) struct Arithmetic {
+pub(crate) struct Arithmetic {
     pub isa: Isa,
     paired: bool,
 }
 
 impl Arithmetic {
-    pub(super) fn new(isa: Isa, dtype: DType) -> Self {
+    pub(crate) fn new(isa: Isa, dtype: DType) -> Self {
         Self { isa, paired: dtype == DType::BF16 && isa.multiplies_bf16() }
     }
 
@@ -38,7 +38,7 @@ impl Arithmetic {
 }
 
 /// `left · right` over some rows and columns and the whole depth.
-pub(super) struct Block<'a> {
+pub(crate) struct Block<'a> {
     pub left: Factor<'a>,
     /// One right side, or two that an epilogue needs together.
     pub right: &'a [Factor<'a>],
@@ -74,7 +74,7 @@ fn aligned(buffer: &mut Vec<u32>, length: usize) -> &mut [u32] {
 impl Block<'_> {
     /// Calls `epilogue` with each row and its sums. Each right side takes an equal part of the
     /// sums, and its columns start that part.
-    pub(super) fn multiply(
+    pub(crate) fn multiply(
         &self,
         arithmetic: Arithmetic,
         epilogue: &mut dyn FnMut(usize, &mut [f32]),

@@ -4,11 +4,11 @@
 //! [`tile`] multiplies them. Every sum walks its depth in one order, so a row's bits depend on
 //! neither the batch, the threads nor the layout of the weights.
 
-mod block;
+pub(super) mod block;
 mod lanes;
 mod lookahead;
 mod operands;
-mod pack;
+pub(super) mod pack;
 mod schedule;
 mod swiglu;
 mod tile;

@@ -25,7 +25,7 @@ const LINES_AHEAD: usize = 16;
 
 /// One side of a product. Its *outer* index is the output's row or column.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<'a> {
+pub(crate) struct Factor<'a> {
     /// Whether its lines run along the depth, and not along the outer index.
     pub along_depth: bool,
     /// The dense line that starts at an outer index and a depth.

@@ -1,0 +1,150 @@
+//! The gated delta rule, token by token. The rows of a state are independent, so a task takes a
+//! slice of them and keeps it in the first-level cache for a whole sequence.
+
+use std::ops::Range;
+
+use fearless_simd::{Simd, prelude::*};
+use moeloom_core::{Result, Tuning};
+
+use super::{
+    Isa,
+    lines::{Input, Output},
+    math::dot,
+    parallel::for_each_range,
+    vectorized,
+};
+use crate::{
+    delta_rule::{DeltaRule, DeltaSizes, HeadOrder},
+    sequences::Sequences,
+};
+
+const SLICE_ROWS: usize = 64;
+/// Rows that share each load of the key and the query, and whose sums overlap.
+const ROWS_TOGETHER: usize = 4;
+
+pub(crate) fn scratch_shape(_tuning: Tuning, _sizes: DeltaSizes) -> [usize; 3] {
+    [0; 3]
+}
+
+/// One token of one head. The scales turn `k` and `q` into k̂ and q̂.
+struct Token<'a> {
+    k: &'a [f32],
+    q: &'a [f32],
+    key_scale: f32,
+    query_scale: f32,
+    /// k·q.
+    overlap: f32,
+    decay: f32,
+    beta: f32,
+}
+
+impl<'a> Token<'a> {
+    #[inline(always)]
+    fn new(k: &'a [f32], q: &'a [f32], log_decay: f32, beta: f32) -> Self {
+        let key_scale = (dot(k, k) + 1e-6).sqrt().recip();
+        let query_scale = ((dot(q, q) + 1e-6) * q.len() as f32).sqrt().recip();
+        Self { k, q, key_scale, query_scale, overlap: dot(k, q), decay: log_decay.exp(), beta }
+    }
+
+    /// Advances `N` rows of a state, and turns their `values` into outputs.
+    #[inline(always)]
+    fn advance<S: Simd, const N: usize>(&self, simd: S, state: &mut [f32], values: &mut [f32]) {
+        let (width, lanes) = (self.k.len(), S::f32s::LEN);
+        let whole = width - width % lanes;
+        let load =
+            |values: &[f32], first: usize| S::f32s::from_slice(simd, &values[first..][..lanes]);
+        let mut sums = [[S::f32s::splat(simd, 0.0); 2]; N];
+        for first in (0..whole).step_by(lanes) {
+            let (k, q) = (load(self.k, first), load(self.q, first));
+            for (row, [by_key, by_query]) in sums.iter_mut().enumerate() {
+                let old = load(state, row * width + first);
+                (*by_key, *by_query) = (old.mul_add(k, *by_key), old.mul_add(q, *by_query));
+            }
+        }
+        let mut updates = [0.0; N];
+        for (row, update) in updates.iter_mut().enumerate() {
+            let [mut by_key, mut by_query] = [sums[row][0].reduce_sum(), sums[row][1].reduce_sum()];
+            let tail = &mut state[row * width..][whole..width];
+            for ((old, k), q) in tail.iter().zip(&self.k[whole..]).zip(&self.q[whole..]) {
+                (by_key, by_query) = (by_key + old * k, by_query + old * q);
+            }
+            // Expanding the new state in S·q spares a third pass.
+            let recalled = self.decay * self.key_scale * by_key;
+            *update = self.beta * (values[row] - recalled) * self.key_scale;
+            values[row] = (self.decay * by_query + *update * self.overlap) * self.query_scale;
+            for (old, k) in tail.iter_mut().zip(&self.k[whole..]) {
+                *old = self.decay * *old + *update * k;
+            }
+        }
+        for first in (0..whole).step_by(lanes) {
+            let k = load(self.k, first);
+            for (row, &update) in updates.iter().enumerate() {
+                let start = row * width + first;
+                k.mul_add(update, load(state, start) * self.decay)
+                    .store_slice(&mut state[start..][..lanes]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn advance_slice<S: Simd>(&self, simd: S, state: &mut [f32], values: &mut [f32]) {
+        let (width, together) = (self.k.len(), values.len() - values.len() % ROWS_TOGETHER);
+        for row in (0..together).step_by(ROWS_TOGETHER) {
+            self.advance::<S, ROWS_TOGETHER>(simd, &mut state[row * width..], &mut values[row..]);
+        }
+        for row in together..values.len() {
+            self.advance::<S, 1>(simd, &mut state[row * width..], &mut values[row..]);
+        }
+    }
+}
+
+pub(crate) fn delta_rule(
+    tuning: Tuning,
+    job: DeltaRule<'_>,
+    sizes: DeltaSizes,
+    sequences: Sequences<'_>,
+) -> Result<()> {
+    let DeltaSizes { key_heads, value_heads, key_width, value_width, .. } = sizes;
+    let (isa, ranges) = (Isa::new(tuning), sequences.ranges()?);
+    let (q, k, v) = (Input::new(job.q)?, Input::new(job.k)?, Input::new(job.v)?);
+    let (log_decay, beta) = (job.log_decay.host::<f32>()?, job.beta.host::<f32>()?);
+    let output = Output::new(job.output)?;
+    let whole_states =
+        job.states.reshape(&[sizes.sequences * value_heads, value_width * key_width])?;
+    let states = Output::new(&whole_states)?;
+
+    let run = |sequence: usize, head: usize, rows: Range<usize>, buffer: &mut [f32]| {
+        let key_head = match job.head_order {
+            HeadOrder::Grouped => head / (value_heads / key_heads),
+            HeadOrder::Tiled => head % key_heads,
+        };
+        let index = sequence * value_heads + head;
+        // SAFETY: each slice of each state belongs to one task.
+        let mut state =
+            unsafe { states.part(index, rows.start * key_width, rows.len() * key_width) };
+        let (key, rest) = buffer.split_at_mut(key_width);
+        let (query, values) = rest[..key_width + rows.len()].split_at_mut(key_width);
+        for token in ranges[sequence].clone() {
+            let key = k.line([token, key_head, 0], 2).widened(isa, key);
+            let query = q.line([token, key_head, 0], 2).widened(isa, query);
+            v.line([token, head, rows.start], 2).load(isa, values);
+            let (index, state) = (token * value_heads + head, state.as_slice::<f32>());
+            vectorized!(isa, simd => {
+                Token::new(key, query, log_decay[index], beta[index]).advance_slice(simd, state, values)
+            });
+            // SAFETY: sequences share no token, and a token's channels belong to one slice each.
+            unsafe { output.part(index, rows.start, rows.len()) }.store(isa, values);
+        }
+    };
+    let slices = value_width.div_ceil(SLICE_ROWS);
+    let cost = sizes.tokens.div_ceil(sizes.sequences) * SLICE_ROWS * key_width;
+    for_each_range(sizes.sequences * value_heads * slices, cost, &|tasks| {
+        let mut buffer = vec![0.0; 2 * key_width + SLICE_ROWS];
+        for task in tasks {
+            let (state, first) = (task / slices, task % slices * SLICE_ROWS);
+            let rows = first..value_width.min(first + SLICE_ROWS);
+            run(state / value_heads, state % value_heads, rows, &mut buffer);
+        }
+    });
+    Ok(())
+}
