@@ -6,13 +6,16 @@
 #[macro_use]
 mod support;
 
+mod argmax;
 mod attention;
 mod concurrency;
+mod conv;
 mod copies;
 mod delta_rule;
 mod dispatch;
 mod errors;
 mod experts;
+mod gates_and_norms;
 #[cfg(feature = "cuda")]
 mod graphs;
 mod grouped_matmul;
@@ -21,5 +24,8 @@ mod invariance;
 mod large_offsets;
 mod layer;
 mod properties;
+mod reductions;
 mod routing;
 mod selected_routing;
+#[cfg(feature = "cuda")]
+mod small_operators_at_scale;

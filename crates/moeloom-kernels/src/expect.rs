@@ -50,3 +50,36 @@ pub(crate) fn layout(
 ) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::invalid(name, expected, format!("{tensor:?}"))) }
 }
+
+/// Is floating-point `[tokens, heads, width]` with dense rows. Returns its extents.
+pub(crate) fn float_heads(name: &'static str, tensor: &Tensor) -> Result<[usize; 3]> {
+    if !tensor.dtype().is_float() {
+        return Err(Error::dtype(name, "f32, f16 or bf16", tensor.dtype()));
+    }
+    let shape = tensor.dims(name)?;
+    rows(name, tensor, tensor.dtype(), &shape).map(|()| shape)
+}
+
+/// Has this shape, is contiguous, and is f32 or has the `dtype` of the values that it applies to.
+pub(crate) fn parameters(
+    name: &'static str,
+    tensor: &Tensor,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    if ![dtype, DType::F32].contains(&tensor.dtype()) {
+        return Err(Error::dtype(name, format!("f32 or the input's {dtype}"), tensor.dtype()));
+    }
+    contiguous(name, tensor, tensor.dtype(), shape)
+}
+
+/// Whether two tensors are the same elements in the same order, as in a call that works in place.
+pub(crate) fn is_same_view(first: &Tensor, second: &Tensor) -> bool {
+    let key = |tensor: &Tensor| (tensor.address(), tensor.dtype());
+    let same_step =
+        |axis: usize| first.shape()[axis] == 1 || first.strides()[axis] == second.strides()[axis];
+    key(first) == key(second)
+        && first.device() == second.device()
+        && first.shape() == second.shape()
+        && (0..first.shape().len()).all(same_step)
+}

@@ -19,7 +19,9 @@ macro_rules! on_backend {
     }};
 }
 
+pub mod argmax;
 pub mod attention;
+pub mod conv;
 pub mod copy;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -27,8 +29,12 @@ mod cuda;
 pub mod delta_rule;
 pub mod expect;
 pub mod few_tokens;
+pub mod gates;
 pub mod gemm;
+pub mod matvec;
+pub mod norm;
 pub mod packing;
+pub mod rope;
 pub mod routing;
 pub mod rows;
 pub mod sequences;

@@ -25,25 +25,39 @@
 //! # Ok::<(), moeloom_ops::Error>(())
 //! ```
 
+mod argmax;
 mod attention;
 mod check;
+mod conv;
 mod delta_rule;
 mod dispatch;
 mod experts;
+mod gates;
 mod gradient;
 mod grouped_matmul;
 mod inference;
 mod layout;
+mod matvec;
+mod norm;
+mod rope;
 mod router;
 mod routing;
+mod row_maps;
 
+pub use argmax::{argmax, argmax_into, argmax_pair, argmax_pair_into};
 pub use attention::{KeyValues, causal_gqa, causal_gqa_into, causal_gqa_workspace_bytes};
+pub use conv::{causal_conv1d_silu, causal_conv1d_silu_into};
 pub use delta_rule::{
     DeltaRuleInputs, HeadOrder, gated_delta_rule, gated_delta_rule_into,
     gated_delta_rule_workspace_bytes,
 };
 pub use dispatch::{CombineGradientStrategy, CombineGradients, Dispatched};
 pub use experts::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients, SwiGluExperts};
+pub use gates::{
+    DeltaControls, gated_delta_controls, gated_delta_controls_into, sigmoid_gate,
+    sigmoid_gate_elements, sigmoid_gate_elements_into, sigmoid_gate_into, softmax_topk,
+    split_q_gate, split_q_gate_into,
+};
 pub use gradient::WeightGradient;
 pub use grouped_matmul::{
     GroupedMatmulGradients, grouped_matmul_nt, grouped_matmul_nt_backward, grouped_matmul_nt_into,
@@ -51,11 +65,17 @@ pub use grouped_matmul::{
 };
 pub use inference::{moe_forward, moe_forward_into, moe_workspace_bytes};
 pub use layout::{cast, contiguous, copy};
+pub use matvec::{matvec, matvec_into};
 pub use moeloom_core::*;
 pub use moeloom_kernels::{
     packing::NONE as NO_ROW,
     routing::{MAX_EXPERTS, MAX_TOP_K},
 };
+pub use norm::{
+    add_rms_norm, add_rms_norm_into, head_rms_norm, head_rms_norm_into, rms_norm, rms_norm_gated,
+    rms_norm_gated_into, rms_norm_into,
+};
+pub use rope::{RopeOptions, text_rope};
 pub use router::{Router, RouterGradients, RouterTape};
 pub use routing::{
     GroupScore, GroupedRoutingOptions, RouterScoring, RouterWeightOptions, Routing, RoutingOptions,

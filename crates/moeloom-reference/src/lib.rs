@@ -17,6 +17,8 @@ mod dispatch;
 mod experts;
 mod layer;
 mod math;
+mod qwen;
+mod reductions;
 mod routing;
 
 pub use attention::causal_gqa;
@@ -25,6 +27,11 @@ pub use dispatch::{Dispatch, NO_ROW};
 pub use experts::{ExpertGradients, Experts, UnitGradients, grouped_matmul_nt};
 pub use layer::{Layer, LayerGradients, RouterGradients};
 pub use math::{relative_error, sigmoid, silu};
+pub use qwen::{
+    causal_conv1d_silu, gated_delta_controls, head_rms_norm, rms_norm_gated, sigmoid_gate,
+    sigmoid_gate_elements, softmax_topk, split_q_gate, text_rope,
+};
+pub use reductions::{argmax, exact_dot, exact_rms_norm, matvec, rms_norm};
 pub use routing::{
     GroupScore, Grouping, Scoring, WeightOptions, route, route_grouped, selected_router_backward,
     selected_router_weights,

@@ -4,6 +4,7 @@ mod harness;
 mod layer;
 mod mixers;
 mod skew;
+mod small;
 mod steps;
 
 use anyhow::{Result, bail};
@@ -15,7 +16,8 @@ use crate::options::Target;
 /// An operator's name, and the function that times it on every shape and token count asked for.
 type Operator = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const OPERATORS: &[&[Operator]] = &[layer::OPERATORS, steps::OPERATORS, mixers::OPERATORS];
+const OPERATORS: &[&[Operator]] =
+    &[layer::OPERATORS, steps::OPERATORS, small::OPERATORS, mixers::OPERATORS];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
 
 /// Time operators

@@ -9,6 +9,7 @@ use super::{
     convert::{Format, with_format},
     vectorized,
 };
+use crate::expect::is_same_view;
 
 /// A borrowed tensor. Its *rows* lie along the last dimension, and are numbered in row-major order.
 pub(crate) struct Input<'a> {
@@ -147,6 +148,23 @@ impl<'a> Output<'a> {
     }
 }
 
+/// The input of an operator whose output may be that input itself.
+pub(crate) struct Source<'a>(Option<Input<'a>>);
+
+impl<'a> Source<'a> {
+    pub(crate) fn new(input: &'a Tensor, output: &Tensor) -> Result<Self> {
+        Ok(Self(if is_same_view(input, output) { None } else { Some(Input::new(input)?) }))
+    }
+
+    /// Fills `values` from a row, given that row of the output.
+    pub(crate) fn load(&self, isa: Isa, row: usize, output: &mut LineMut<'_>, values: &mut [f32]) {
+        match &self.0 {
+            Some(input) => input.row(row).load(isa, values),
+            None => output.load(isa, values),
+        }
+    }
+}
+
 /// Sole access to `length` evenly spaced, aligned elements.
 pub(crate) struct LineMut<'a> {
     first: *mut u8,
@@ -157,12 +175,6 @@ pub(crate) struct LineMut<'a> {
 }
 
 impl LineMut<'_> {
-    /// The elements from `count` on.
-    pub(crate) fn skip(&mut self, count: usize) -> LineMut<'_> {
-        let length = self.length.checked_sub(count).expect("a count inside the line");
-        LineMut { first: self.element(count), length, _output: PhantomData, ..*self }
-    }
-
     /// A dense line as a slice.
     pub(crate) fn as_slice<T: Element>(&mut self) -> &mut [T] {
         assert_eq!(self.dtype, T::DTYPE);

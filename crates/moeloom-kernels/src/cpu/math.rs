@@ -35,6 +35,39 @@ pub(crate) fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+/// `ln(1 + e^x)`, without overflow.
+#[inline(always)]
+pub(crate) fn softplus(x: f32) -> f32 {
+    // ln(1 + t) = 2·atanh(t / (2 + t)), whose argument is at most a third.
+    let tail = exp(-x.abs());
+    let s = tail / (2.0 + tail);
+    let series = polynomial(s * s, [1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0].map(f32::recip));
+    (if x > 0.0 { x } else { 0.0 }) + 2.0 * s * series
+}
+
+/// The cosine and sine of an angle that is given in turns, from 0 to 2^48.
+#[inline(always)]
+pub(crate) fn cosine_and_sine(turns: f64) -> (f32, f32) {
+    /// Adding it rounds to a whole number, which lands in the low bits.
+    const ROUNDER: f64 = (3u64 << 51) as f64;
+    let shifted = 4.0 * turns + ROUNDER;
+    let angle = ((4.0 * turns - (shifted - ROUNDER)) * std::f64::consts::FRAC_PI_2) as f32;
+    let cosine = polynomial(angle * angle, [1.0, -2.0, 24.0, -720.0, 40320.0].map(f32::recip));
+    let sine =
+        angle * polynomial(angle * angle, [1.0, -6.0, 120.0, -5040.0, 362880.0].map(f32::recip));
+    let quarters = shifted.to_bits() as u32;
+    let (cosine, sine) = if quarters & 1 == 0 { (cosine, sine) } else { (-sine, cosine) };
+    if quarters & 2 == 0 { (cosine, sine) } else { (-cosine, -sine) }
+}
+
+/// The polynomial with these coefficients, the constant first.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    coefficients[..N - 1]
+        .iter()
+        .rfold(coefficients[N - 1], |sum, coefficient| sum * x + coefficient)
+}
+
 /// Folds `term(a[i], b[i])` into [`LANES`] partial results, and those pairwise into one.
 #[inline(always)]
 pub(crate) fn reduce(
@@ -86,6 +119,22 @@ pub(crate) fn maximum(values: &[f32]) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn softplus_and_turns_are_accurate() {
+        for x in (-8000..8000).map(|step| step as f32 / 100.0) {
+            let error = f64::from(softplus(x)) / f64::from(x).exp().ln_1p() - 1.0;
+            assert!(error.abs() < 4e-7, "softplus({x}) is off by {error}");
+            let turns = f64::from(x.abs()) * 517.3;
+            let ((cosine, sine), exact) =
+                (cosine_and_sine(turns), (turns * std::f64::consts::TAU).sin_cos());
+            assert!(
+                (f64::from(sine) - exact.0).hypot(f64::from(cosine) - exact.1) < 2e-7,
+                "{turns} turns"
+            );
+        }
+        assert_eq!([-1e30, 1e30].map(softplus), [0.0, 1e30]);
+    }
 
     #[test]
     fn exp_is_accurate_over_its_whole_range() {

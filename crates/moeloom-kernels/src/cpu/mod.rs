@@ -3,16 +3,22 @@
 //! Kernels widen what they read to `f32`, compute, and round once as they store, so one body
 //! serves every dtype. No result depends on the number of threads.
 
+pub(crate) mod argmax;
 pub(crate) mod attention;
+pub(crate) mod conv;
 mod convert;
 pub(crate) mod copy;
 pub(crate) mod delta_rule;
+pub(crate) mod gates;
 pub(crate) mod gemm;
 mod isa;
 mod lines;
 mod math;
+pub(crate) mod matvec;
+pub(crate) mod norm;
 pub(crate) mod packing;
 mod parallel;
+pub(crate) mod rope;
 pub(crate) mod routing;
 pub(crate) mod rows;
 mod selection;

@@ -46,3 +46,15 @@ pub(crate) fn for_each_row<const N: usize>(
         }
     });
 }
+
+/// Calls `task` with the number and the values of each chunk of `length`.
+pub(crate) fn for_each_chunk(
+    values: &mut [f32],
+    length: usize,
+    task: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    let length = length.max(1);
+    let chunks =
+        values.par_chunks_mut(length).enumerate().with_min_len(WORTH_A_THREAD.div_ceil(length));
+    chunks.for_each(|(index, chunk)| task(index, chunk));
+}

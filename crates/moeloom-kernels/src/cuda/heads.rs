@@ -2,8 +2,10 @@
 
 use moeloom_core::{Result, Tensor, cuda::Access};
 
-/// A `[tokens, heads, width]` tensor that is dense along its width.
-#[derive(Clone, Copy)]
+use crate::expect::is_same_view;
+
+/// A `[tokens, heads, width]` tensor that is dense along its width, or `[tokens, width]` as one head.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Heads {
     pub(super) values: u64,
@@ -20,10 +22,23 @@ impl Heads {
         access.write(tensor).map(|values| Self::at(values, tensor))
     }
 
+    /// An input, and an output that may be the input itself.
+    pub(super) fn read_and_write<'a>(
+        access: &mut Access<'a>,
+        input: &'a Tensor,
+        output: &'a Tensor,
+    ) -> Result<[Self; 2]> {
+        let written = Self::write(access, output)?;
+        Ok([
+            if is_same_view(input, output) { written } else { Self::read(access, input)? },
+            written,
+        ])
+    }
+
     /// A dimension of extent 1 may have any stride, so it gets one that suits every kernel.
     fn at(values: u64, tensor: &Tensor) -> Self {
-        let stride =
-            |axis: usize| if tensor.shape()[axis] == 1 { 1024 } else { tensor.strides()[axis] };
+        let steps = |axis: usize| axis + 1 < tensor.shape().len() && tensor.shape()[axis] != 1;
+        let stride = |axis: usize| if steps(axis) { tensor.strides()[axis] } else { 1024 };
         Self { values, token_stride: stride(0), head_stride: stride(1) }
     }
 

@@ -15,13 +15,20 @@ macro_rules! image {
     };
 }
 
+pub(crate) mod argmax;
 pub(crate) mod attention;
+pub(crate) mod conv;
 pub(crate) mod copy;
 pub(crate) mod delta_rule;
 pub(crate) mod few_tokens;
+pub(crate) mod gates;
 pub(crate) mod gemm;
 mod heads;
+pub(crate) mod matvec;
+pub(crate) mod norm;
+mod operands;
 pub(crate) mod packing;
+pub(crate) mod rope;
 pub(crate) mod routing;
 pub(crate) mod rows;
 

@@ -1,0 +1,39 @@
+//! A matrix times a vector.
+
+use moeloom_core::{Result, Tensor};
+
+use crate::{
+    check,
+    layout::{dense_rows, empty_like},
+    row_maps::read_parameters,
+};
+
+/// `weights [R,W]` times `x [W]`, giving `[R]`, with the same bits on every device.
+///
+/// Lane j of 256 takes elements j, j + 256, … by fused multiply-add in f32, from 0. Then lane j adds
+/// lane j + s, for s = 128, 64, … 1.
+///
+/// ```
+/// use moeloom_ops::{Device, Tensor, matvec};
+///
+/// let device = Device::auto();
+/// let weights = Tensor::from_slice(&[1f32, 2., 3., 4.], &[2, 2], &device)?;
+/// let x = Tensor::from_slice(&[10f32, 1.], &[2], &device)?;
+/// assert_eq!(matvec(&weights, &x)?.to_vec::<f32>()?, [12., 34.]);
+/// # Ok::<(), moeloom_ops::Error>(())
+/// ```
+pub fn matvec(weights: &Tensor, x: &Tensor) -> Result<Tensor> {
+    let [rows, _] = check::float("weights", weights)?;
+    let output = empty_like(weights, &[rows])?;
+    matvec_into(weights, x, &output).map(|()| output)
+}
+
+/// Like [`matvec`], into `output`, which has the weights' dtype or f32.
+pub fn matvec_into(weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
+    check::on_device("output", output, weights.device())?;
+    moeloom_kernels::matvec::matvec(
+        &dense_rows(weights)?,
+        &read_parameters("x", x, weights)?,
+        output,
+    )
+}
