@@ -221,7 +221,7 @@ struct Consumer {
     if (threadIdx.x % 128 == 0) {
       for (int32_t box = 0; box < Shared::kBoxes; ++box) {
         store_box({&p.output, box * 64, static_cast<int32_t>(first_token()), tile.head},
-                  shared.queries(index) + box * kBoxBytes, cache_policy(Keep::kNormal));
+                  shared.queries(index) + box * kBoxBytes);
       }
       wait_for_store_reads<0>();
     }

@@ -47,7 +47,11 @@ struct Barrier {
 
   // Arrives if `wanted`, with no branch. The address may be another block's, from `in_block`.
   __device__ __forceinline__ void arrive_in_cluster(bool wanted) const {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address), "r"(uint32_t{wanted}) : "memory");
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, "
+        "[%0];\n}" ::"r"(address),
+        "r"(uint32_t{wanted})
+        : "memory");
   }
 
   // Arrives, and makes the phase wait for `bytes` more bytes of bulk copies.

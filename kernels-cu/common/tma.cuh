@@ -60,12 +60,20 @@ __device__ __forceinline__ void load_box_for_pair(uint32_t target, Box box, Barr
 }
 
 // Copies shared memory to a box, whose coordinates must not be negative, as a group of its own.
-__device__ __forceinline__ void store_box(Box box, uint32_t source, uint64_t policy) {
+__device__ __forceinline__ void store_box(Box box, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
-      "[%0, {%1,%2,%3}], [%4], %5;\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1,%2,%3}], [%4];\n"
       "cp.async.bulk.commit_group;" ::"l"(box.map),
-      "r"(box.x), "r"(box.y), "r"(box.z), "r"(source), "l"(policy)
+      "r"(box.x), "r"(box.y), "r"(box.z), "r"(source)
+      : "memory");
+}
+
+// Like store_box, adding to what is there.
+__device__ __forceinline__ void add_box(Box box, uint32_t source) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1,%2,%3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(box.map),
+      "r"(box.x), "r"(box.y), "r"(box.z), "r"(source)
       : "memory");
 }
 
@@ -73,12 +81,6 @@ __device__ __forceinline__ void store_box(Box box, uint32_t source, uint64_t pol
 template <int kPending>
 __device__ __forceinline__ void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
-__device__ __forceinline__ void prefetch_box(Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1,%2,%3}];" ::"l"(box.map),
-               "r"(box.x), "r"(box.y), "r"(box.z)
-               : "memory");
 }
 
 }  // namespace moeloom

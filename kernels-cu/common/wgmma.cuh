@@ -11,11 +11,12 @@ constexpr uint32_t kBoxBytes = kBoxSide * 128;
 
 // Describes the operand at `address`. A depth-major one is rows of 64 steps of the sum. An
 // extent-major one is a row for each step, in one box for every 64 of its extent.
-__device__ __forceinline__ uint64_t operand_descriptor(uint32_t address) {
+__device__ __forceinline__ uint64_t operand_descriptor(uint32_t address,
+                                                       uint32_t eight_rows = 1024) {
   constexpr uint64_t kSwizzle128 = 1ull << 62;
-  constexpr uint64_t kNextEightRows = uint64_t{1024 >> 4} << 32;
+
   constexpr uint32_t kNextBox = (kBoxBytes >> 4) << 16;
-  return kSwizzle128 | kNextEightRows | (kNextBox | ((address & 0x3ffff) >> 4));
+  return kSwizzle128 | uint64_t{eight_rows >> 4} << 32 | (kNextBox | ((address & 0x3ffff) >> 4));
 }
 
 // The bytes between one wgmma's 16 steps of the sum and the next one's.

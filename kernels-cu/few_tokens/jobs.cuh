@@ -31,7 +31,7 @@ struct FewTokensParams {
   uint64_t output_stride;
   uint32_t token_count, hidden, width, experts, top_k, renormalize;
   uint32_t input_rows;  // the most slots in a job: 1 to 4
-  uint32_t prefetch_steps, delay;
+
   uint32_t* stamps;
 };
 

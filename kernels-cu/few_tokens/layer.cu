@@ -87,10 +87,9 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
     return index < job.count ? p.activations + job.slot(index) * 2 * p.width : nullptr;
   });
   const Ring<T, kDownStages> ring(shared, p.input_rows);
-  if (p.delay) __nanosleep(p.delay);
+
   for (uint32_t stage = 0; stage < kDownStages; ++stage) weights.load(ring.weights(stage));
-  auto ahead = weights;
-  for (uint32_t step = 0; step < p.prefetch_steps; ++step) ahead.prefetch();
+
   stamp(p, 6);
   wait_for_inputs();
   stamp(p, 7);

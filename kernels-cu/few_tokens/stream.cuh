@@ -43,16 +43,6 @@ class RowReader {
     advance();
   }
 
-  // Like load, but only as far as L2.
-  __device__ __forceinline__ void prefetch() {
-    const uint32_t offset = done_ + lane_index() % 8 * 32;
-#pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      if (rows_[i] && offset < units_.row_bytes) prefetch_to_l2(rows_[i] + offset);
-    }
-    advance();
-  }
-
  private:
   __device__ __forceinline__ void open() {
 #pragma unroll

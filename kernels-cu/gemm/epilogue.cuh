@@ -23,7 +23,6 @@ struct Output {
   float* dots;  // [feature tiles, packed rows]: each tile's share of ⟨G, A⟩; may be null
   Epilogue kind;
   uint32_t aligned;  // whether all of these are whole, aligned chunks
-  uint32_t streaming;
 };
 
 // kThreads threads working on a staged tile with kFeatures features a row.

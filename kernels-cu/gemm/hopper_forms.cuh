@@ -30,7 +30,8 @@ struct HopperParams {
   uint32_t stages;
   uint32_t stage_bytes;
   uint32_t staging_bytes;
-  uint32_t knobs[4];
+  uint32_t releases_early;  // frees each stage before starting on the next
+  Keep keep_weights;
 };
 
 // One step's shared memory, as the TMA warp sees it.
@@ -110,8 +111,7 @@ struct ProjectionForm {
     const uint32_t first_half = kHalves == 1 ? rank : 0,
                    first_row = kTeam == 2 ? rank * p.box_rows : 0;
     const bool splits = p.output.kind == Epilogue::kSwiGlu;
-    const uint64_t weights = cache_policy(Keep(p.knobs[1] & 1)),
-                   inputs = cache_policy(Keep::kNormal);
+    const uint64_t weights = cache_policy(p.keep_weights), inputs = cache_policy(Keep::kNormal);
 #pragma unroll 1
     for (uint32_t part = 0; part < 2; ++part) {
       const TensorMap* maps[kHalves];
@@ -147,16 +147,6 @@ struct ProjectionForm {
           stage.template load<!kSharesWeights>(
               (kM + row) * 128, {&p.n_map, before + depth, int32_t(tile.row + row), 0}, inputs);
         }
-        const int32_t ahead = depth + 64 * (p.knobs[0] & 15);
-        if (ahead != depth && ahead < depths && (kA != Major::kDepth || !(ahead & 64))) {
-#pragma unroll
-          for (uint32_t i = 0; i < kHalves; ++i) {
-            if constexpr (kA == Major::kDepth)
-              prefetch_box({maps[i], ahead, features[i], group});
-            else
-              prefetch_box({maps[i], features[i], ahead, group});
-          }
-        }
       }
     }
   }
@@ -186,20 +176,6 @@ struct ProjectionForm {
     }
 
     __device__ __forceinline__ void prepare(const HopperParams& p, uint32_t step) {
-      const uint32_t span = p.knobs[0] >> 4;
-      if (span && (step & (span - 1)) == 0) {
-        const int32_t first = threadIdx.x % 8 * 8;
-#pragma unroll
-        for (int i = 0; 8 * i < kPasses; ++i) {
-          const char* row = column_ - 2 * first + uint64_t{tokens_[i]} * p.gathered_pitch;
-#pragma unroll 1
-          for (int32_t at = 4; at < 4 + int32_t(span) && 64 * at < columns_ + first; at += 2) {
-            if (8 * (8 * i) + first < rows_)
-              prefetch_to_l2(row + 128 * at), prefetch_to_l2(row + 128 * at + 128);
-          }
-        }
-      }
-
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass)
         sources_[pass] = gather_source(p, column_, tokens_[pass / 8], pass % 8);

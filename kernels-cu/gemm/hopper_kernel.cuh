@@ -63,7 +63,7 @@ class HopperBlock {
       multiply_tiles(warp / 4 - 1);
     } else if constexpr (Form::kHasEpilogue) {
       shrink_registers<104>();
-      if (is_staged()) finish_tiles();
+      finish_tiles();
     }
     // A block's shared memory must outlive its partner's copies and arrivals.
     if (p_.paired) sync_cluster();
@@ -87,10 +87,6 @@ class HopperBlock {
     return stages_ + slot * p_.stage_bytes;
   }
   __device__ __forceinline__ uint32_t staging() const { return stage(p_.stages); }
-
-  __device__ __forceinline__ bool is_staged() const {
-    return p_.output.kind != Epilogue::kStoreF32 && p_.output.kind != Epilogue::kAddF32;
-  }
 
   __device__ __forceinline__ void init_barriers() {
     const uint32_t lane = threadIdx.x;
@@ -155,7 +151,7 @@ class HopperBlock {
         *field = uniform(*field);
       if (!tile.exists) return;
       const uint32_t steps = Form::steps(p_, tile);
-      uint32_t until_wanted = steps - min(steps, kLookahead + p_.knobs[3]);
+      uint32_t until_wanted = steps - min(steps, kLookahead);
       Form::template load_tile<kPaired>(p_, tile, rank(), [&] {
         __syncwarp();
         if (until_wanted-- == 0 && elect_lane()) barrier(control_.tile_wanted).arrive();
@@ -197,14 +193,14 @@ class HopperBlock {
       multiply_in_range<0, Form::kMaxN / Form::kStepN>(sums, tile, ring);
       // Read again, to spare the registers meanwhile.
       tile = await_tile(drawn);
-      if (!is_staged()) {
-        sums.store_f32(p_, tile);
-      } else if constexpr (Form::kHasEpilogue) {
+      if constexpr (Form::kHasEpilogue) {
         barrier(control_.staging_free).wait((drawn & 1) ^ 1);
         sums.stage(staging(), tile.rows);
         barrier(control_.staged).arrive();
+      } else if (p_.output.kind == Epilogue::kStore) {
+        sums.template store_squares<false>(p_, tile, staging(), stored);
       } else {
-        sums.store_boxes(p_, tile, staging(), stored);
+        sums.template store_squares<true>(p_, tile, staging(), stored);
       }
     }
     if (!Form::kHasEpilogue) wait_for_store_reads<0>();
@@ -260,7 +256,8 @@ class HopperBlock {
           multiply_slice<kN>(sums, a, b, slice, step || slice);
         commit_wgmma();
       }
-      if (p_.knobs[2]) {
+      // Keeping a step in flight closes the gaps between steps, but holds a stage for longer.
+      if (p_.releases_early) {
         wait_for_wgmma<0>();
         release(ring.slot);
       } else if (step) {
@@ -273,7 +270,7 @@ class HopperBlock {
     wait_for_wgmma<0>();
 #pragma unroll
     for (int block = 0; block < kBlocksM; ++block) pin_registers<kN / 2>(sums.values[block]);
-    if (!p_.knobs[2]) release(previous);
+    if (!p_.releases_early) release(previous);
   }
 
   __device__ __forceinline__ void release(uint32_t slot) const {

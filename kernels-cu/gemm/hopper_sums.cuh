@@ -1,4 +1,4 @@
-// A multiplying warpgroup's registers, and the three ways out of them.
+// A multiplying warpgroup's registers, and the ways out of them.
 #pragma once
 
 #include "hopper_forms.cuh"
@@ -20,61 +20,38 @@ struct WarpgroupSums {
       if (n >= rows) break;
 #pragma unroll
       for (int block = 0; block < kBlocksM; ++block) {
-        store_square(block, n, staging + n * 2 * Form::kM, first_m(block), 0, 2 * Form::kM);
+        write_rounded(block, n, staging + n * 2 * Form::kM, first_m(block), 0, 2 * Form::kM);
       }
     }
   }
 
-  // Stores the tile by TMA, through a ring of two or four boxes. `stored` counts the boxes so far.
-  __device__ __forceinline__ void store_boxes(const HopperParams& p, const Tile& tile,
-                                              uint32_t staging, uint32_t& stored) const {
+  // Stores the tile by TMA, 64×64 at a time through two buffers. `stored` counts their uses.
+  template <bool kF32>
+  __device__ __forceinline__ void store_squares(const HopperParams& p, const Tile& tile,
+                                                uint32_t staging, uint32_t& stored) const {
     static_assert(kBlocksM == 1);
-    const uint32_t boxes = p.staging_bytes / (2 * kBoxBytes), m = first_m(0) % 64;
-    const bool leads = threadIdx.x % 128 == 0;
+    constexpr uint32_t kBoxes = kF32 ? 2 : 1;
+    const uint32_t m = first_m(0) % 64;
+    const bool leads = threadIdx.x % 128 == 0, adds = kF32 && p.output.kind == Epilogue::kAddF32;
 #pragma unroll
     for (int index = 0; index < Form::kMaxN / 64; ++index) {
       if (64 * index >= Form::extent_n(p, tile)) break;
-      const uint32_t box = staging + (group * boxes + (stored++ & (boxes - 1))) * kBoxBytes;
-      if (leads) boxes == 2 ? wait_for_store_reads<1>() : wait_for_store_reads<3>();
+      const uint32_t buffer = staging + (2 * group + stored++ % 2) * kBoxes * kBoxBytes;
+      if (leads) wait_for_store_reads<kBoxes>();
       sync_threads(1 + group, 128);
 #pragma unroll
-      for (int n = 0; n < 64; n += 16) store_square(0, 64 * index + n, box, m, n, 128);
+      for (int n = 0; n < 64; n += 16) {
+        kF32 ? write_f32(64 * index + n, buffer, m, n)
+             : write_rounded(0, 64 * index + n, buffer, m, n, 128);
+      }
       fence_async_proxy();
       sync_threads(1 + group, 128);
-      if (leads)
-        store_box(Form::output_box(p, tile, group, index), box,
-                  cache_policy(Keep(p.output.streaming)));
-    }
-  }
-
-  // An f32 tile would not fit in shared memory beside the stages, so it goes straight out.
-  __device__ __forceinline__ void store_f32(const HopperParams& p, const Tile& tile) const {
-    const Output& output = p.output;
-    if (tile.feature >= p.tiling.features) return;
-    const uint32_t features = p.tiling.features - tile.feature, lane = threadIdx.x % 32;
-    const uint32_t extent_m = Form::kFeaturesOnM ? features : tile.rows;
-    const uint32_t extent_n = Form::kFeaturesOnM ? tile.rows : features;
-    const uint64_t m_stride = Form::kFeaturesOnM ? 1 : output.row_stride;
-    const uint64_t n_stride = Form::kFeaturesOnM ? output.row_stride : 1;
-    const uint32_t m = first_m(0) + lane / 4, n = lane % 4 * 2;
-    float* corner = static_cast<float*>(output.values) + tile.group * output.group_stride +
-                    tile.row * output.row_stride + tile.feature + m * m_stride + n * n_stride;
+      Box box = Form::output_box(p, tile, group, index);
 #pragma unroll
-    for (int dn = 0; dn < Form::kMaxN; dn += 8, corner += 8 * n_stride) {
-      if (dn >= extent_n) break;
-#pragma unroll
-      for (int i = 0; i < 4 * kBlocksM; ++i) {
-        const uint32_t dm = i / 4 * 64 + i / 2 % 2 * 8;
-        if (m + dm >= extent_m || n + dn + i % 2 >= extent_n) continue;
-        float* target = corner + dm * m_stride + i % 2 * n_stride;
-        const float sum = values[i / 4][dn / 2 + i % 4];
-        // Each element is added to once, so the atomic is deterministic. It saves waiting on a
-        // load.
-        if (output.kind == Epilogue::kAddF32) {
-          asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(sum));
-        } else {
-          *target = sum;
-        }
+      for (uint32_t i = 0; i < kBoxes; ++i, box.x += 32) {
+        // Each element is added to once, so the sum is deterministic.
+        if (leads)
+          adds ? add_box(box, buffer + i * kBoxBytes) : store_box(box, buffer + i * kBoxBytes);
       }
     }
   }
@@ -86,8 +63,8 @@ struct WarpgroupSums {
   }
 
   // Rounds the warp's 16×16 sums from `first` along N, and writes them at (m, n) of swizzled rows.
-  __device__ __forceinline__ void store_square(int block, int first, uint32_t rows, uint32_t m,
-                                               uint32_t n, uint32_t pitch) const {
+  __device__ __forceinline__ void write_rounded(int block, int first, uint32_t rows, uint32_t m,
+                                                uint32_t n, uint32_t pitch) const {
     const uint32_t lane = lane_index();
     uint32_t fragment[4];
 #pragma unroll
@@ -100,6 +77,22 @@ struct WarpgroupSums {
             ? n * pitch + swizzled(lane / 16 * 8 + lane % 8, m / 8 + lane / 8 % 2, pitch)
             : m * pitch + swizzled(lane % 16, n / 8 + lane / 16, pitch);
     store_matrices<Form::kFeaturesOnM>(rows + offset, fragment);
+  }
+
+  // Like write_rounded, to two boxes of 32 features in f32.
+  __device__ __forceinline__ void write_f32(int first, uint32_t boxes, uint32_t m,
+                                            uint32_t n) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t own_m = m + i / 2 % 2 * 8 + lane_index() / 4,
+                     own_n = n + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+      const uint32_t row = Form::kFeaturesOnM ? own_n : own_m,
+                     feature = Form::kFeaturesOnM ? own_m : own_n;
+      const uint32_t target =
+          boxes + feature / 32 * kBoxBytes + swizzled(row, feature % 32 / 4) + feature % 4 * 4;
+      asm volatile("st.shared.f32 [%0], %1;" ::"r"(target), "f"(values[0][first / 2 + i])
+                   : "memory");
+    }
   }
 };
 

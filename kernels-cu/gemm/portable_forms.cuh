@@ -20,23 +20,22 @@ struct PortableParams {
   Matrices features[2];        // its weights (two for SwiGLU or a split sum), or the right operand
   const uint32_t* row_tokens;  // null unless an operand is gathered
   uint32_t gathers_right;
-  uint32_t depths[2];  // a projection's length of sum in each of `features`
-  uint32_t alignment;  // in bytes, of every operand's chunks: 16, 8, 4 or 2
+  uint32_t depths[2];     // a projection's length of sum in each of `features`
+  uint32_t alignment;     // in bytes, of every operand's chunks: 16, 8, 4 or 2
+  uint32_t whole_chunks;  // whether they are aligned, and no line ends inside one
 };
 
-// Fills the chunk at `target` with `valid` bytes from `source`, then zeros.
-template <bool kAligned>
-__device__ __forceinline__ void copy_chunk(uint32_t target, const char* source, uint32_t valid,
-                                           uint32_t alignment) {
-  if constexpr (kAligned) {
+// Fills the chunk at `target` with `valid` bytes from `source`, then zeros, at any alignment.
+__device__ __forceinline__ void copy_partly(uint32_t target, const char* source, uint32_t valid,
+                                            uint32_t alignment) {
+  if (alignment == 16) {
     copy_async(target, source, valid);
   } else if (alignment >= 4) {
 #pragma unroll 1
     for (uint32_t done = 0; done < 16; done += alignment) {
       const uint32_t bytes = min(valid - min(valid, done), alignment);
-      const char* from = source + (bytes ? done : 0);
-      alignment == 8 ? copy_async<8>(target + done, from, bytes)
-                     : copy_async<4>(target + done, from, bytes);
+      alignment == 8 ? copy_async<8>(target + done, source + done, bytes)
+                     : copy_async<4>(target + done, source + done, bytes);
     }
   } else {
     const auto half = [=](uint32_t i) -> uint32_t {
@@ -47,100 +46,108 @@ __device__ __forceinline__ void copy_chunk(uint32_t target, const char* source, 
   }
 }
 
-// A thread's share of an operand's tile: one chunk in each of kPasses lines.
+// A thread's share of an operand in one step: the same chunk of kCopyPasses lines.
 template <typename T, Major kMajor>
-struct ChunkColumn {
-  static constexpr int kPasses = kOperandBytes / 16 / kPortableThreads;
-  static constexpr uint32_t kPitch = kLineBytes<T, kMajor>, kChunks = kPitch / 16;
+struct Chunks {
+  static constexpr uint32_t kPitch = kLineBytes<T, kMajor>, kPerLine = kPitch / 16;
+
+  // The two halves of the passes may come from different matrices.
+  const char* columns[2];
+  uint64_t pitches[2];
+  uint32_t indices[kCopyPasses];  // each pass's line in its matrix
+  uint32_t lines[2];              // of the tile; those from here on are zeros
+  uint32_t valid;                 // bytes of the chunk
 
   __device__ __forceinline__ static uint32_t element() {
-    return threadIdx.x % kChunks * kVectorWidth<T>;
+    return threadIdx.x % kPerLine * kVectorWidth<T>;
   }
 
   __device__ __forceinline__ static uint32_t line(int pass) {
-    return threadIdx.x / kChunks + pass * (kPortableThreads / kChunks);
+    return threadIdx.x / kPerLine + pass * (kPortableThreads / kPerLine);
   }
 
-  __device__ __forceinline__ static uint32_t offset(int pass) {
-    return swizzled(line(pass), threadIdx.x % kChunks, kPitch);
+  // Takes the chunk `offset` elements after `first` in lines of `width`, for `count` lines.
+  __device__ __forceinline__ void aim(const char* matrix, uint64_t pitch, uint64_t first,
+                                      uint32_t offset, uint32_t width, uint32_t count) {
+    columns[0] = columns[1] = matrix + (first + offset) * sizeof(T);
+    pitches[0] = pitches[1] = pitch;
+    lines[0] = lines[1] = count;
+    valid = offset < width ? min(width - offset, kVectorWidth<T>) * uint32_t{sizeof(T)} : 0;
   }
 
-  // The bytes of the chunk at `element` that lie within the `left` elements that remain.
-  __device__ __forceinline__ static uint32_t valid(uint32_t element, uint32_t left) {
-    return element < left ? min(left - element, kVectorWidth<T>) * uint32_t{sizeof(T)} : 0;
+  // kWhole: every chunk is aligned, and either all valid or not at all.
+  template <bool kWhole>
+  __device__ __forceinline__ void copy(int pass, uint32_t operand, uint32_t alignment) const {
+    const int half = 2 * pass / kCopyPasses;
+    const uint32_t target = operand + swizzled(line(pass), threadIdx.x % kPerLine, kPitch);
+    const char* source = columns[half] + indices[pass] * pitches[half];
+    if constexpr (kWhole) {
+      copy_chunk_async(target, source, valid && line(pass) < lines[half]);
+    } else {
+      copy_partly(target, source, line(pass) < lines[half] ? valid : 0, alignment);
+    }
   }
 };
 
 template <typename T>
 constexpr uint32_t kStepDepth = 128 / sizeof(T);
 
+// Each form's `seek(step)` aims `rows` and `features` at that step, or at nothing past the last.
 template <typename T, Major kWeights>
 class PortableProjection {
  public:
   static constexpr Major kRows = Major::kDepth, kFeatures = kWeights;
   static constexpr bool kIsGradient = false;
+  Chunks<T, kRows> rows;
+  Chunks<T, kFeatures> features;
 
   __device__ __forceinline__ PortableProjection(const PortableParams& p, const Tile& tile)
       : p_(p), tile_(tile) {
 #pragma unroll
-    for (int pass = 0; pass < Input::kPasses; ++pass) {
-      const uint32_t row = tile.row + min(Input::line(pass), tile.rows - 1);
-      rows_[pass] = p.row_tokens ? p.row_tokens[row] : row;
+    for (int pass = 0; pass < kCopyPasses; ++pass) {
+      const uint32_t row = tile.row + min(rows.line(pass), tile.rows - 1);
+      rows.indices[pass] = p.row_tokens ? p.row_tokens[row] : row;
+      features.indices[pass] = features.line(pass);
     }
   }
 
   __device__ __forceinline__ uint32_t steps() const { return steps_of(0) + steps_of(1); }
 
-  template <bool kAligned>
-  __device__ __forceinline__ void load(uint32_t step, uint32_t stage) {
-    const bool continued = step >= steps_of(0);
+  __device__ __forceinline__ void seek(uint32_t step) {
+    constexpr uint32_t kHalf = kPortableSide / 2;
+    const bool continued = step >= steps_of(0), splits = p_.output.kind == Epilogue::kSwiGlu;
     const uint32_t depth = (continued ? step - steps_of(0) : step) * kStepDepth<T>;
-    const uint32_t left = p_.depths[continued] - depth;
-    const uint32_t valid = Input::valid(Input::element(), left);
-    const uint64_t column = valid ? uint64_t{depth + Input::element()} * sizeof(T) : 0;
-    const char* input =
-        p_.rows.data + column + (continued ? uint64_t{p_.depths[0]} * sizeof(T) : 0);
-#pragma unroll
-    for (int pass = 0; pass < Input::kPasses; ++pass) {
-      if (16 * pass >= tile_.rows) break;
-      copy_chunk<kAligned>(stage + Input::offset(pass), input + rows_[pass] * p_.rows.pitch, valid,
-                           p_.alignment);
-    }
-    const uint32_t features = p_.tiling.features - tile_.feature;
-#pragma unroll
-    for (int pass = 0; pass < Weights::kPasses; ++pass) {
-      const uint32_t place = kWeights == Major::kDepth ? Weights::line(pass) : Weights::element();
-      const bool is_up =
-          p_.output.kind == Epilogue::kSwiGlu &&
-          (kWeights == Major::kDepth ? 2 * pass >= Weights::kPasses : 2 * place >= kPortableSide);
-      const uint32_t feature = is_up ? place - kPortableSide / 2 : place;
-      const Matrices& weights = p_.features[continued || is_up];
-      const char* source = weights.data + tile_.group * weights.group_pitch;
-      uint32_t bytes = valid;
-      if constexpr (kWeights == Major::kDepth) {
-        source += column + (tile_.feature + min(feature, features - 1)) * weights.pitch;
-      } else {
-        bytes = Weights::line(pass) < left ? Weights::valid(feature, features) : 0;
-        if (bytes)
-          source += (depth + Weights::line(pass)) * weights.pitch +
-                    uint64_t{tile_.feature + feature} * sizeof(T);
+    const uint32_t left = step < steps() ? p_.depths[continued] - depth : 0;
+    const uint32_t width = min(p_.tiling.features - tile_.feature, kPortableSide);
+    rows.aim(p_.rows.data, p_.rows.pitch, depth + (continued ? p_.depths[0] : 0), rows.element(),
+             left, tile_.rows);
+    const bool is_up = kWeights == Major::kExtent && splits && features.element() >= kHalf;
+    const Matrices& weights = p_.features[continued || is_up];
+    const char* matrix = weights.data + tile_.group * weights.group_pitch;
+    if constexpr (kWeights == Major::kExtent) {
+      features.aim(matrix + depth * weights.pitch, weights.pitch, tile_.feature,
+                   features.element() - is_up * kHalf, width, left);
+    } else {
+      features.aim(matrix + tile_.feature * weights.pitch, weights.pitch, depth, features.element(),
+                   left, width);
+      if (splits) {
+        const Matrices& up = p_.features[1];
+        features.columns[1] = up.data + tile_.group * up.group_pitch +
+                              (int64_t{tile_.feature} - kHalf) * up.pitch +
+                              uint64_t{depth + features.element()} * sizeof(T);
+        features.pitches[1] = up.pitch;
+        features.lines[1] = width + kHalf;
       }
-      copy_chunk<kAligned>(stage + kOperandBytes + Weights::offset(pass), source, bytes,
-                           p_.alignment);
     }
   }
 
  private:
-  using Input = ChunkColumn<T, kRows>;
-  using Weights = ChunkColumn<T, kWeights>;
-
   __device__ __forceinline__ uint32_t steps_of(int part) const {
     return divide_up(p_.depths[part], kStepDepth<T>);
   }
 
   const PortableParams& p_;
   const Tile& tile_;
-  uint32_t rows_[Input::kPasses];
 };
 
 template <typename T>
@@ -148,6 +155,7 @@ class PortableGradient {
  public:
   static constexpr Major kRows = Major::kExtent, kFeatures = Major::kExtent;
   static constexpr bool kIsGradient = true;
+  Chunks<T, kRows> rows, features;
 
   __device__ __forceinline__ PortableGradient(const PortableParams& p, const Tile& tile)
       : p_(p), tile_(tile) {
@@ -158,49 +166,37 @@ class PortableGradient {
     return divide_up(tile_.group_rows, kStepDepth<T>);
   }
 
-  // Steps must be loaded in order, since each looks up the next one's tokens.
-  template <bool kAligned>
-  __device__ __forceinline__ void load(uint32_t step, uint32_t stage) {
+  // Steps must come in order, since each looks up the next one's tokens.
+  __device__ __forceinline__ void seek(uint32_t step) {
     const bool gathers = p_.row_tokens != nullptr;
-    load_side<kAligned>(p_.rows, tile_.row, tile_.rows, gathers && !p_.gathers_right, step, stage);
-    load_side<kAligned>(p_.features[0], tile_.feature, p_.tiling.features - tile_.feature,
-                        gathers && p_.gathers_right, step, stage + kOperandBytes);
+#pragma unroll
+    for (int pass = 0; pass < kCopyPasses; ++pass) {
+      const uint32_t row = tile_.group_first + step * kStepDepth<T> + rows.line(pass);
+      rows.indices[pass] = gathers && !p_.gathers_right ? tokens_[pass] : row;
+      features.indices[pass] = gathers && p_.gathers_right ? tokens_[pass] : row;
+    }
+    rows.aim(p_.rows.data, p_.rows.pitch, tile_.row, rows.element(), tile_.rows, left(step));
+    features.aim(p_.features[0].data, p_.features[0].pitch, tile_.feature, rows.element(),
+                 p_.tiling.features - tile_.feature, left(step));
     look_up(step + 1);
   }
 
  private:
-  using Column = ChunkColumn<T, Major::kExtent>;
-
-  __device__ __forceinline__ uint64_t summed(uint32_t step, int pass) const {
-    return uint64_t{step} * kStepDepth<T> + Column::line(pass);
+  __device__ __forceinline__ uint32_t left(uint32_t step) const {
+    return step < steps() ? tile_.group_rows - step * kStepDepth<T> : 0;
   }
 
   __device__ __forceinline__ void look_up(uint32_t step) {
+    const uint32_t* tokens = p_.row_tokens + tile_.group_first + step * kStepDepth<T>;
+    const uint32_t count = p_.row_tokens ? left(step) : 0;
 #pragma unroll
-    for (int pass = 0; pass < Column::kPasses; ++pass) {
-      const bool exists = p_.row_tokens && summed(step, pass) < tile_.group_rows;
-      tokens_[pass] = exists ? p_.row_tokens[tile_.group_first + summed(step, pass)] : 0;
-    }
-  }
-
-  template <bool kAligned>
-  __device__ __forceinline__ void load_side(const Matrices& side, uint32_t first, uint32_t left,
-                                            bool gathered, uint32_t step, uint32_t target) const {
-    const uint32_t valid = Column::valid(Column::element(), left);
-    const char* column = side.data + (valid ? uint64_t{first + Column::element()} * sizeof(T) : 0);
-#pragma unroll
-    for (int pass = 0; pass < Column::kPasses; ++pass) {
-      const bool exists = summed(step, pass) < tile_.group_rows;
-      const uint32_t row = gathered || !exists ? tokens_[pass] * gathered
-                                               : tile_.group_first + uint32_t(summed(step, pass));
-      copy_chunk<kAligned>(target + Column::offset(pass), column + row * side.pitch,
-                           exists ? valid : 0, p_.alignment);
-    }
+    for (int pass = 0; pass < kCopyPasses; ++pass)
+      tokens_[pass] = rows.line(pass) < count ? tokens[rows.line(pass)] : 0;
   }
 
   const PortableParams& p_;
   const Tile& tile_;
-  uint32_t tokens_[Column::kPasses];
+  uint32_t tokens_[kCopyPasses];
 };
 
 }  // namespace moeloom

@@ -16,10 +16,12 @@ static_assert(kPortableStages * kPortableStageBytes >=
 
 template <typename Staged, typename Sums>
 __device__ __forceinline__ void stage_sums(const Sums& sums, char* staging) {
-  sums.for_each([=](uint32_t row, uint32_t feature, float sum) {
+  sums.for_each([=]<int N>(uint32_t row, uint32_t feature, const float (&values)[N]) {
     constexpr int kWidth = kVectorWidth<Staged>;
     char* chunk = staging + swizzled(row, feature / kWidth, kPortableSide * sizeof(Staged));
-    reinterpret_cast<Staged*>(chunk)[feature % kWidth] = from_float<Staged>(sum);
+    Vector<Staged, N>::rounded([&](int i) {
+      return values[i];
+    }).store(reinterpret_cast<Staged*>(chunk) + feature % kWidth);
   });
   __syncthreads();
 }
@@ -65,14 +67,23 @@ __device__ __forceinline__ void portable_gemm(const PortableParams& p) {
   for (uint32_t next = 0; next < steps + kAhead; ++next) {
     wait_for_copies<kAhead - 1>();
     __syncthreads();
-    if (next < steps) {
-      p.alignment == 16 ? form.template load<true>(next, stage(next))
-                        : form.template load<false>(next, stage(next));
+    form.seek(next);
+    const auto copy = [&]<bool kWhole>(int pass) {
+      form.rows.template copy<kWhole>(pass, stage(next), p.alignment);
+      form.features.template copy<kWhole>(pass, stage(next) + kOperandBytes, p.alignment);
+    };
+    const uint32_t oldest = stage(next + 1), valid_rows = next >= kAhead ? tile.rows : 0;
+    if (p.whole_chunks) {
+      sums.add_step(oldest, oldest + kOperandBytes, valid_rows,
+                    [&](int pass) { copy.template operator()<true>(pass); });
+    } else {
+#pragma unroll
+      for (int pass = 0; pass < kCopyPasses; ++pass) copy.template operator()<false>(pass);
+      sums.add_step(oldest, oldest + kOperandBytes, valid_rows, [](int) {});
     }
     commit_copies();
-    if (next >= kAhead)
-      sums.add_step(stage(next - kAhead), stage(next - kAhead) + kOperandBytes, tile.rows);
   }
+  wait_for_copies<0>();
   __syncthreads();
 
   const auto finish = [&]<typename Staged>() {

@@ -10,32 +10,41 @@ namespace moeloom {
 constexpr int kPortableThreads = 128;
 constexpr int kPortableSide = 128;
 constexpr uint32_t kOperandBytes = kPortableSide * 128;
+constexpr int kCopyPasses = kOperandBytes / 16 / kPortableThreads;
 
 // The bytes in a line of an operand's tile: a step of the sum, or the tile's whole side.
 template <typename T, Major kMajor>
 constexpr uint32_t kLineBytes = kMajor == Major::kDepth ? 128 : kPortableSide * sizeof(T);
+
+template <typename Copy>
+__device__ __forceinline__ void copy_all(Copy copy) {
+#pragma unroll
+  for (int pass = 0; pass < kCopyPasses; ++pass) copy(pass);
+}
 
 // Warps form a 2×2 grid of 64×64 squares.
 template <typename T, Major kRows, Major kFeatures>
 struct TileSums {
   float sums[4][8][4] = {};
 
-  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, uint32_t valid_rows) {
-    if (valid_rows > first_row() + 16) {
-      add_blocks<4>(rows, features);
-    } else if (valid_rows > first_row()) {
-      add_blocks<1>(rows, features);
-    }
+  // Also calls copy(0) to copy(kCopyPasses - 1), spread out so that they hide behind the products.
+  template <typename Copy>
+  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, uint32_t valid_rows,
+                                           Copy copy) {
+    if (valid_rows > first_row() + 16) return add_blocks<4>(rows, features, copy);
+    copy_all(copy);
+    if (valid_rows > first_row()) add_blocks<1>(rows, features, [](int) {});
   }
 
-  // Calls visit(row, feature, sum) for each of this thread's sums.
+  // Calls visit(row, feature, sums) for each run of neighbouring features that this thread has.
   template <typename Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < 128; ++i) {
+    for (int i = 0; i < 128; i += 2) {
       const uint32_t row = first_row() + i / 32 * 16 + i / 2 % 2 * 8 + lane_index() / 4;
-      const uint32_t feature = first_feature() + i / 4 % 8 * 8 + lane_index() % 4 * 2 + i % 2;
-      visit(row, feature, sums[i / 32][i / 4 % 8][i % 4]);
+      const uint32_t feature = first_feature() + i / 4 % 8 * 8 + lane_index() % 4 * 2;
+      const float pair[] = {sums[i / 32][i / 4 % 8][i % 4], sums[i / 32][i / 4 % 8][i % 4 + 1]};
+      visit(row, feature, pair);
     }
   }
 
@@ -56,20 +65,28 @@ struct TileSums {
     }
   }
 
-  template <int kBlocks>
-  __device__ __forceinline__ void add_blocks(uint32_t rows, uint32_t features) {
+  template <int kBlocks, typename Copy>
+  __device__ __forceinline__ void add_blocks(uint32_t rows, uint32_t features, Copy copy) {
+    uint32_t a[2][kBlocks][4], b[2][4][4];
+    const auto load_slice = [&](int slice) {
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i)
+        load<kRows>(a[slice % 2][i], rows, first_row() + 16 * i, slice);
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        load<kFeatures>(b[slice % 2][j], features, first_feature() + 16 * j, slice);
+    };
+    load_slice(0);
 #pragma unroll
     for (int slice = 0; slice < 4; ++slice) {
-      uint32_t a[kBlocks][4], b[4][4];
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) load<kRows>(a[i], rows, first_row() + 16 * i, slice);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) load<kFeatures>(b[j], features, first_feature() + 16 * j, slice);
+      if (slice < 3) load_slice(slice + 1);
+      copy(2 * slice), copy(2 * slice + 1);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
+        const auto& columns = b[slice % 2][j / 2];
 #pragma unroll
         for (int i = 0; i < kBlocks; ++i)
-          mma<T>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+          mma<T>(sums[i][j], a[slice % 2][i], columns[j % 2], columns[j % 2 + 2]);
       }
     }
   }
@@ -80,7 +97,11 @@ template <Major kRows, Major kFeatures>
 struct TileSums<float, kRows, kFeatures> {
   float sums[8][16] = {};
 
-  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, uint32_t valid_rows) {
+  template <typename Copy>
+  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, uint32_t valid_rows,
+                                           Copy copy) {
+    copy_all(copy);
+    if (valid_rows == 0) return;
     if (kRows == Major::kDepth && valid_rows <= 16) {
       add_rows<1>(rows, features);
     } else {
@@ -92,8 +113,9 @@ struct TileSums<float, kRows, kFeatures> {
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < 128; ++i) {
+      const float sum[] = {sums[i / 16][i % 16]};
       visit(place<kRows, 16>(threadIdx.x / 8, i / 16), place<kFeatures, 8>(threadIdx.x % 8, i % 16),
-            sums[i / 16][i % 16]);
+            sum);
     }
   }
 

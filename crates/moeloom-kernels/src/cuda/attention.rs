@@ -138,7 +138,13 @@ fn prefill_on_hopper(
     let (heads, tile_keys) = (sizes.kv_heads * sizes.group, if padded == 256 { 80 } else { 128 });
     let map = |tensor: Heads, [tokens, heads]: [usize; 2], box_rows: usize| {
         let strides = [tensor.token_stride, tensor.head_stride];
-        gpu.tensor_map(tensor.values, [sizes.width, tokens, heads], strides, [64, box_rows, 1])
+        gpu.tensor_map(
+            tensor.values,
+            dtype,
+            [sizes.width, tokens, heads],
+            strides,
+            [64, box_rows, 1],
+        )
     };
     let (queries, keys) = ([sizes.tokens, heads], [sizes.capacity, sizes.kv_heads]);
     let paired = sizes.group.is_multiple_of(2);

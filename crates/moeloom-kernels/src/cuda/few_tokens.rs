@@ -46,8 +46,7 @@ struct Params {
     top_k: u32,
     renormalize: u32,
     input_rows: u32,
-    prefetch_steps: u32,
-    delay: u32,
+
     stamps: u64,
 }
 
@@ -107,8 +106,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         top_k: top_k as u32,
         renormalize: renormalize.into(),
         input_rows: input_rows as u32,
-        delay: knob("DELAY", 0) as u32,
-        prefetch_steps: knob("AHEAD", 1) as u32,
+
         stamps: knob("STAMPS", 0) as u64,
     };
 

@@ -26,8 +26,10 @@ pub(super) struct HopperTile {
     pub(super) paired: bool,
     /// The rows in one TMA copy of a projection's input: a power of two that divides `rows`.
     pub(super) box_rows: usize,
-    /// The boxes through which each warpgroup stores, or `None` for an epilogue warpgroup.
-    pub(super) store_boxes: Option<usize>,
+    /// Whether the multiplying warpgroups store by TMA, with no epilogue warpgroup.
+    pub(super) stores_itself: bool,
+    /// Whether most groups are one tile high, so that L2 is better spent on anything but weights.
+    pub(super) reads_weights_once: bool,
 }
 
 /// The most rows beside an epilogue warpgroup or a gather. It is over 128 so that groups of a
@@ -38,8 +40,15 @@ const PLAIN_ROWS: usize = 256;
 impl HopperTile {
     /// The most rows of the kernel that runs this tile.
     pub(super) fn kernel_rows(&self) -> usize {
-        if self.store_boxes.is_some() { PLAIN_ROWS } else { FUSED_ROWS }
+        if self.stores_itself { PLAIN_ROWS } else { FUSED_ROWS }
     }
+}
+
+/// Whether a projection takes its rows in order and stores its product as it is.
+fn is_plain(product: &Product) -> bool {
+    product.groups.row_tokens == 0
+        && product.output.row_slots == 0
+        && product.output.kind != Epilogue::SwiGlu
 }
 
 /// Whether TMA and 16-byte accesses can reach everything.
@@ -52,9 +61,11 @@ fn suits_hopper(product: &Product) -> bool {
     };
     let output = product.output;
     let writable = if output.kind.writes_f32() {
-        output.row_slots == 0
+        // Only TMA stores f32, and it takes any width.
+        (output.values | (4 * output.row_stride) | (4 * output.group_stride)).is_multiple_of(16)
+            && (product.gradient_rows().is_some() || is_plain(product))
     } else {
-        output.aligned != 0 && output.row_stride < 1 << 31 && output.group_stride < 1 << 39
+        output.aligned != 0
     };
     let gathered_width = match product.form {
         Form::Projection { depths: [depth, 0], .. } => depth,
@@ -69,6 +80,8 @@ fn suits_hopper(product: &Product) -> bool {
         && coordinate.contains(&product.groups.rows)
         && product.operands().iter().all(reachable)
         && writable
+        && output.row_stride < 1 << 31
+        && output.group_stride < 1 << 37
 }
 
 pub(super) fn choose(
@@ -98,7 +111,7 @@ fn thin_tile(product: &Product, multiprocessors: usize) -> Option<[usize; 2]> {
         && product.dtype.size() == 2
         && product.alignment() == 16
         && depth.is_multiple_of(8)
-        && depth < 1 << 30;
+        && (1..1 << 30).contains(&depth);
     let blocks = |[rows, features]: [usize; 2]| {
         product.groups.rows.div_ceil(rows) * product.features.div_ceil(features)
     };
@@ -110,27 +123,25 @@ fn thin_tile(product: &Product, multiprocessors: usize) -> Option<[usize; 2]> {
 fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> HopperTile {
     let can_pair = multiprocessors > 1;
     let mean_rows = product.groups.rows.div_ceil(product.groups.count);
-    // Long sums want a fourth stage; short ones want room to stage the whole tile at once.
-    let store_boxes = |depth: usize| Some(knob("BOXES", if depth > 0 { 2 } else { 4 }));
-    let Form::Projection { depths, .. } = product.form else {
+    if product.gradient_rows().is_some() {
         let paired = can_pair && knob("PAIR", 1) == 1;
         return HopperTile {
             features: 128,
             rows: PLAIN_ROWS,
             paired,
             box_rows: 64,
-            store_boxes: store_boxes(mean_rows),
+            reads_weights_once: false,
+            stores_itself: true,
         };
     };
 
-    let (kind, gathers) = (product.output.kind, product.groups.row_tokens != 0);
-    let is_plain = !gathers && product.output.row_slots == 0 && kind != Epilogue::SwiGlu;
+    let (kind, is_plain) = (product.output.kind, is_plain(product));
     let weight_rows =
         if kind == Epilogue::SwiGlu { 2 * product.features } else { product.features };
     let busy_groups = product.groups.count.min(product.groups.rows);
     let pair_tiles = busy_groups * mean_rows.div_ceil(256) * weight_rows.div_ceil(256);
     let is_large =
-        mean_rows > knob("LARGE", 112) && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
+        mean_rows > knob("LARGE", 160) && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
     let (features, rows) = match path {
         GemmPath::Hopper { features, rows } => {
             (if features > 128 { 256 } else { 128 }, rows.into())
@@ -142,18 +153,24 @@ fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> Hop
         _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors).max(32)),
     };
     let (features, rows) = (knob("F", features), knob("ROWS", rows));
-    let stores_itself = is_plain && features == 128 && rows > FUSED_ROWS;
+    let features = if kind.writes_f32() { 128 } else { features };
+    let stores_itself =
+        is_plain && features == 128 && (rows > knob("SELF", FUSED_ROWS) || kind.writes_f32());
     let step = if features == 128 && rows > 8 { 16 } else { 8 };
     let rows =
         rows.next_multiple_of(step).clamp(8, if stores_itself { PLAIN_ROWS } else { FUSED_ROWS });
-    let shares_wide_side = features == 256 || stores_itself;
+    let shares_wide_side = features == 256 || (stores_itself && weight_rows > 128);
     HopperTile {
         features,
         rows,
+        reads_weights_once: knob(
+            "BRIEF",
+            (product.groups.count > 1 && mean_rows <= rows / 2).into(),
+        ) == 1,
         paired: can_pair && shares_wide_side && knob("PAIR", 1) == 1,
         box_rows: (1 << rows.trailing_zeros())
             .min(mean_rows.next_power_of_two().clamp(8, knob("BOXROWS", 64))),
-        store_boxes: store_boxes(depths[0] + depths[1]).filter(|_| stores_itself),
+        stores_itself,
     }
 }
 

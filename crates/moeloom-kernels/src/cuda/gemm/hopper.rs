@@ -20,7 +20,6 @@ const CONTROL_BYTES: usize = 3 << 10;
 const MAX_STAGES: usize = 12;
 /// The side of a TMA box, and the length of the sum in a stage.
 const BOX: usize = 64;
-const BOX_BYTES: usize = 2 * BOX * BOX;
 
 #[repr(C)]
 struct Params {
@@ -40,34 +39,48 @@ struct Params {
     stages: u32,
     stage_bytes: u32,
     staging_bytes: u32,
-    knobs: [u32; 4],
+    releases_early: u32,
+    keeps_weights_briefly: u32,
 }
 
-fn boxes(gpu: Gpu<'_>, stack: Stack, lines: usize) -> Result<TensorMap> {
-    gpu.tensor_map(stack.address, stack.extents, stack.strides, [BOX, lines, 1])
+fn boxes(gpu: Gpu<'_>, dtype: DType, stack: Stack, lines: usize) -> Result<TensorMap> {
+    gpu.tensor_map(
+        stack.address,
+        dtype,
+        stack.extents,
+        stack.strides,
+        [128 / dtype.size(), lines, 1],
+    )
 }
 
 /// Addresses a matrix's lines by the sum of two coordinates. The first has the extent of one box,
 /// so that moving it clips the box at any line.
-fn ragged_boxes(gpu: Gpu<'_>, matrix: Stack) -> Result<TensorMap> {
+fn ragged_boxes(gpu: Gpu<'_>, dtype: DType, matrix: Stack) -> Result<TensorMap> {
     let Stack { address, extents: [width, lines, _], strides: [stride, _] } = matrix;
-    boxes(gpu, Stack { address, extents: [width, BOX, lines + 1], strides: [stride; 2] }, BOX)
+    boxes(
+        gpu,
+        dtype,
+        Stack { address, extents: [width, BOX, lines + 1], strides: [stride; 2] },
+        BOX,
+    )
 }
 
 fn output_map(gpu: Gpu<'_>, product: &Product) -> Result<TensorMap> {
+    let dtype = product.output_dtype();
     let Output { values, row_stride, group_stride, .. } = product.output;
     let strides = [row_stride as usize, group_stride as usize];
     match product.gradient_rows() {
         Some(rows) => {
             let strides = if product.groups.count > 1 { strides } else { [strides[0]; 2] };
             let extents = [product.features, rows, product.groups.count];
-            boxes(gpu, Stack { address: values, extents, strides }, BOX)
+            boxes(gpu, dtype, Stack { address: values, extents, strides }, BOX)
         }
         // A store cannot start below coordinate 0, so the map starts a box early instead.
         None => {
-            let address = values.wrapping_sub(2 * BOX as u64 * row_stride);
+            let address = values.wrapping_sub((dtype.size() * BOX) as u64 * row_stride);
             ragged_boxes(
                 gpu,
+                dtype,
                 Stack { address, extents: [product.features, product.groups.rows, 1], strides },
             )
         }
@@ -75,6 +88,7 @@ fn output_map(gpu: Gpu<'_>, product: &Product) -> Result<TensorMap> {
 }
 
 pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Result<()> {
+    let dtype = product.dtype;
     let gathers = product.groups.row_tokens != 0;
     let unless_gathered =
         |map: &dyn Fn() -> Result<TensorMap>| if gathers { Ok(TensorMap::UNUSED) } else { map() };
@@ -90,10 +104,15 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
                 team_tile = [team * tile.rows, tile.features];
             }
             let lines = if transposed { BOX } else { tile.features / 2 };
-            let first = boxes(gpu, weights[0], lines)?;
+            let first = boxes(gpu, dtype, weights[0], lines)?;
             let has_second = depths[1] > 0 || product.output.kind == Epilogue::SwiGlu;
-            let second = if has_second { boxes(gpu, weights[1], lines)? } else { first };
-            ([first, second], unless_gathered(&|| boxes(gpu, input, tile.box_rows))?, input, depths)
+            let second = if has_second { boxes(gpu, dtype, weights[1], lines)? } else { first };
+            (
+                [first, second],
+                unless_gathered(&|| boxes(gpu, dtype, input, tile.box_rows))?,
+                input,
+                depths,
+            )
         }
         Form::Gradient { left, right, gathers_right } => {
             let (on_m, on_n) = if gathers && !gathers_right {
@@ -104,27 +123,28 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
                 name += "gradient_right";
                 (right, left)
             };
-            let m_map = unless_gathered(&|| ragged_boxes(gpu, on_m))?;
-            ([m_map; 2], ragged_boxes(gpu, on_n)?, on_m, [0; 2])
+            let m_map = unless_gathered(&|| ragged_boxes(gpu, dtype, on_m))?;
+            ([m_map; 2], ragged_boxes(gpu, dtype, on_n)?, on_m, [0; 2])
         }
     };
 
-    let writes_f32 = product.output.kind.writes_f32();
-    let staging_bytes = match (writes_f32, tile.store_boxes) {
-        (true, _) => 0,
-        (false, Some(boxes)) => 2 * boxes * BOX_BYTES,
-        (false, None) => 2 * tile.features * tile.rows.next_multiple_of(16),
+    // Either two buffers for each multiplying warpgroup, or the whole tile for the epilogue's.
+    let staged = if tile.stores_itself {
+        4 * BOX * BOX
+    } else {
+        tile.features * tile.rows.next_multiple_of(16)
     };
+    let staging_bytes = staged * product.output_dtype().size();
     let stage_bytes = 2 * BOX * (tile.features + tile.rows);
     let stages = ((SHARED_MEMORY - CONTROL_BYTES - staging_bytes) / stage_bytes)
         .min(knob("STAGES", MAX_STAGES));
     let (tiling, tiles) = product.tiling(team_tile, knob("BAND", 16 / team));
     Error::check_limit("a product's number of tiles", tiles as u128, i32::MAX as usize)?;
-    let stores_boxes = tile.store_boxes.is_some() && !writes_f32;
+
     let params = Params {
         m_maps,
         n_map,
-        output_map: if stores_boxes { output_map(gpu, product)? } else { TensorMap::UNUSED },
+        output_map: if tile.stores_itself { output_map(gpu, product)? } else { TensorMap::UNUSED },
         tiling,
         output: product.output,
         row_tokens: product.groups.row_tokens,
@@ -138,12 +158,12 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
         stages: stages as u32,
         stage_bytes: stage_bytes as u32,
         staging_bytes: staging_bytes as u32,
-        knobs: [knob("PREFETCH", 0), knob("BRIEF", 0), knob("EAGER", 0), knob("X", 0)]
-            .map(|k| k as u32),
+        releases_early: knob("EAGER", (stages < 4).into()) as u32,
+        keeps_weights_briefly: tile.reads_weights_once.into(),
     };
     let launch = Launch {
         grid: [team * tiles.min(gpu.multiprocessors() / team), 1, 1],
-        threads: if tile.store_boxes.is_some() { 384 } else { 512 },
+        threads: if tile.stores_itself { 384 } else { 512 },
         shared_memory: stages * stage_bytes + staging_bytes + CONTROL_BYTES,
         cluster: team,
     };

@@ -34,6 +34,7 @@ struct Params {
     gathers_right: u32,
     depths: [u32; 2],
     alignment: u32,
+    whole_chunks: u32,
 }
 
 pub(super) fn launch(gpu: Gpu<'_>, product: &Product) -> Result<()> {
@@ -47,6 +48,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product) -> Result<()> {
         let [pitch, group_pitch] = stack.strides.map(|stride| (stride * dtype.size()) as u64);
         Matrices { data: stack.address, pitch, group_pitch }
     };
+    let ends_evenly = |stack: &Stack| (stack.extents[0] * dtype.size()).is_multiple_of(16);
     let (tiling, tiles) = product.tiling([SIDE; 2], BAND);
     let params = Params {
         tiling,
@@ -56,6 +58,8 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product) -> Result<()> {
         gathers_right: gathers_right.into(),
         depths: depths.map(|depth| depth as u32),
         alignment: product.alignment() as u32,
+        whole_chunks: (product.alignment() == 16 && product.operands().iter().all(ends_evenly))
+            .into(),
     };
     let image = match dtype {
         DType::F16 => &F16,

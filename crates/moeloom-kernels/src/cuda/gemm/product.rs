@@ -62,7 +62,6 @@ pub(super) struct Output {
     pub(super) dots: u64,
     pub(super) kind: Epilogue,
     pub(super) aligned: u32,
-    pub(super) streaming: u32,
 }
 
 impl Output {
@@ -80,7 +79,6 @@ impl Output {
             dots: 0,
             kind,
             aligned: aligned.into(),
-            streaming: super::knob("STREAM", 0) as u32,
         }
     }
 
@@ -162,6 +160,10 @@ impl Product {
         };
         let operands = self.operands().map(|stack| stack.alignment(self.dtype));
         operands.into_iter().fold(1 << (split | 16).trailing_zeros(), usize::min)
+    }
+
+    pub(super) fn output_dtype(&self) -> DType {
+        if self.output.kind.writes_f32() { DType::F32 } else { self.dtype }
     }
 
     /// The rows of each group's matrix in a weight gradient.
