@@ -33,7 +33,9 @@ def read_tensors(path: Path, prefix: str = "") -> Tensors:
             if name.startswith(prefix) and name != "__metadata__":
                 start, end = entry["data_offsets"]
                 file.seek(data_start + start)
-                values = torch.frombuffer(bytearray(file.read(end - start)), dtype=STORED[entry["dtype"]])
+                values = torch.frombuffer(
+                    bytearray(file.read(end - start)), dtype=STORED[entry["dtype"]]
+                )
                 tensors[name.removeprefix(prefix)] = values.view(entry["shape"])
     return tensors
 
@@ -92,11 +94,18 @@ def main() -> None:
     for dtype in BOUNDS:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "output.safetensors")
-            options = {"model": args.model, "layer": args.layer, "device": args.device, "dtype": dtype}
+            options = {
+                "model": args.model,
+                "layer": args.layer,
+                "device": args.device,
+                "dtype": dtype,
+            }
             options |= {"input": args.input, "output": output}
             flags = [f"--{name}={value}" for name, value in options.items()]
             subprocess.run([args.binary, "layer", *flags], check=True, stdout=subprocess.DEVNULL)
-            inputs = {name: tensor.to(STORED[dtype.upper()]).double() for name, tensor in stored.items()}
+            inputs = {
+                name: tensor.to(STORED[dtype.upper()]).double() for name, tensor in stored.items()
+            }
             verdicts.append(compare(read_tensors(output), inputs, dtype))
     sys.exit(0 if all(verdicts) else 1)
 

@@ -38,9 +38,13 @@ def write_slice(folder: Path, config: dict[str, Any], block: Any, layer: int, ex
         "output_linear": block.experts.down_proj,
     }
     prefix = f"model.layers.{layer}.block_sparse_moe"
-    tensors = {f"{prefix}.{name}.weight": weight[:experts].clone() for name, weight in weights.items()}
+    tensors = {
+        f"{prefix}.{name}.weight": weight[:experts].clone() for name, weight in weights.items()
+    }
     save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config | {"num_local_experts": experts}, indent=2))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"num_local_experts": experts}, indent=2)
+    )
 
 
 def main() -> None:
@@ -52,7 +56,9 @@ def main() -> None:
     parser.add_argument("--experts", type=int)
     args = parser.parse_args()
 
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).requires_grad_(False)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.bfloat16
+    ).requires_grad_(False)
     # The Python language reference is real prose that every installation has.
     text = topics["objects"] + topics["execmodel"] + topics["types"]
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
