@@ -32,6 +32,7 @@ struct HopperParams {
   uint32_t staging_bytes;
   uint32_t releases_early;  // frees each stage before starting on the next
   Keep keep_weights;
+  uint32_t wave_patience;
 };
 
 // One step's shared memory, as the TMA warp sees it.

@@ -112,6 +112,7 @@ class HopperBlock {
     uint32_t index = blockIdx.x >> p_.paired;
     for (uint32_t drawn = 0;; ++drawn) {
       const Tile tile = walker.find(index);
+      if (leads && drawn && tile.exists) await_wave(index, teams);
       if (leads) announce(tile, drawn % HopperControl::kQueue);
       if (!tile.exists) break;
       barrier(control_.tile_wanted).wait(drawn & 1);
@@ -119,6 +120,16 @@ class HopperBlock {
       index = uniform(index);
     }
     if (leads && atomicInc(&p_.counters[1], teams - 1) == teams - 1) p_.counters[0] = 0;
+  }
+
+  // Long tiles drift so far apart that L2 loses what they share, so they start in waves. The wait
+  // only helps speed, and ends after `wave_patience` cycles whatever the other teams do.
+  __device__ __forceinline__ void await_wave(uint32_t index, uint32_t teams) const {
+    const volatile uint32_t& draws = p_.counters[0];
+    for (const uint32_t start = clock(); uint32_t(clock()) - start < p_.wave_patience;) {
+      if (draws >= index / teams * teams) return;
+      __nanosleep(100);
+    }
   }
 
   __device__ __forceinline__ void announce(const Tile& tile, uint32_t slot) {

@@ -75,6 +75,10 @@ struct Chunks {
     valid = offset < width ? min(width - offset, kVectorWidth<T>) * uint32_t{sizeof(T)} : 0;
   }
 
+  __device__ __forceinline__ void advance(uint64_t bytes) {
+    columns[0] += bytes, columns[1] += bytes;
+  }
+
   // kWhole: every chunk is aligned, and either all valid or not at all.
   template <bool kWhole>
   __device__ __forceinline__ void copy(int pass, uint32_t operand, uint32_t alignment) const {
@@ -93,6 +97,7 @@ template <typename T>
 constexpr uint32_t kStepDepth = 128 / sizeof(T);
 
 // Each form's `seek(step)` aims `rows` and `features` at that step, or at nothing past the last.
+// Steps come in order.
 template <typename T, Major kWeights>
 class PortableProjection {
  public:
@@ -114,10 +119,17 @@ class PortableProjection {
   __device__ __forceinline__ uint32_t steps() const { return steps_of(0) + steps_of(1); }
 
   __device__ __forceinline__ void seek(uint32_t step) {
+    if (left_ >= 2 * kStepDepth<T>) {
+      // This step and the last are both whole, so only the addresses differ.
+      left_ -= kStepDepth<T>;
+      rows.advance(128);
+      features.advance(kWeights == Major::kDepth ? 128 : kStepDepth<T> * features.pitches[0]);
+      return;
+    }
     constexpr uint32_t kHalf = kPortableSide / 2;
     const bool continued = step >= steps_of(0), splits = p_.output.kind == Epilogue::kSwiGlu;
     const uint32_t depth = (continued ? step - steps_of(0) : step) * kStepDepth<T>;
-    const uint32_t left = step < steps() ? p_.depths[continued] - depth : 0;
+    const uint32_t left = left_ = step < steps() ? p_.depths[continued] - depth : 0;
     const uint32_t width = min(p_.tiling.features - tile_.feature, kPortableSide);
     rows.aim(p_.rows.data, p_.rows.pitch, depth + (continued ? p_.depths[0] : 0), rows.element(),
              left, tile_.rows);
@@ -148,6 +160,7 @@ class PortableProjection {
 
   const PortableParams& p_;
   const Tile& tile_;
+  uint32_t left_ = 0;  // of the sum in its matrix, from the latest step on
 };
 
 template <typename T>
@@ -166,7 +179,6 @@ class PortableGradient {
     return divide_up(tile_.group_rows, kStepDepth<T>);
   }
 
-  // Steps must come in order, since each looks up the next one's tokens.
   __device__ __forceinline__ void seek(uint32_t step) {
     const bool gathers = p_.row_tokens != nullptr;
 #pragma unroll

@@ -14,6 +14,42 @@ static_assert(kPortableStages * kPortableStageBytes >=
                   kPortableSide * kPortableSide * sizeof(float),
               "the stages double as the staging area");
 
+// The main loop. kFewRows: the tile has at most 16.
+template <bool kWhole, bool kFewRows, typename Form, typename Sums>
+__device__ __forceinline__ void multiply(const PortableParams& p, Form& form, Sums& sums,
+                                         uint32_t stages) {
+  constexpr uint32_t kAhead = kPortableStages - 1;
+  uint32_t filling = stages;
+  const auto copy = [&](int pass) {
+    form.rows.template copy<kWhole>(pass, filling, p.alignment);
+    form.features.template copy<kWhole>(pass, filling + kOperandBytes, p.alignment);
+  };
+#pragma unroll 1
+  for (uint32_t step = 0; step < kAhead; ++step, filling += kPortableStageBytes) {
+    form.seek(step);
+    copy_all(copy);
+    commit_copies();
+  }
+  const uint32_t steps = form.steps(), last = filling;
+#pragma unroll 1
+  for (uint32_t step = 0; step < steps; ++step) {
+    const uint32_t oldest = filling == last ? stages : filling + kPortableStageBytes;
+    form.seek(step + kAhead);
+    wait_for_copies<kAhead - 1>();
+    __syncthreads();
+    if constexpr (kWhole) {
+      sums.template add_step<kFewRows>(oldest, oldest + kOperandBytes, copy);
+    } else {
+      copy_all(copy);
+      sums.template add_step<kFewRows>(oldest, oldest + kOperandBytes, [](int) {});
+    }
+    commit_copies();
+    filling = oldest;
+  }
+  wait_for_copies<0>();
+  __syncthreads();
+}
+
 template <typename Staged, typename Sums>
 __device__ __forceinline__ void stage_sums(const Sums& sums, char* staging) {
   sums.for_each([=]<int N>(uint32_t row, uint32_t feature, const float (&values)[N]) {
@@ -58,33 +94,15 @@ __device__ __forceinline__ void portable_gemm(const PortableParams& p) {
 
   Form form(p, tile);
   TileSums<T, Form::kRows, Form::kFeatures> sums;
-  const uint32_t stages = shared_address(shared), steps = form.steps();
-  const auto stage = [=](uint32_t step) {
-    return stages + step % kPortableStages * kPortableStageBytes;
-  };
-  constexpr uint32_t kAhead = kPortableStages - 1;
-#pragma unroll 1
-  for (uint32_t next = 0; next < steps + kAhead; ++next) {
-    wait_for_copies<kAhead - 1>();
-    __syncthreads();
-    form.seek(next);
-    const auto copy = [&]<bool kWhole>(int pass) {
-      form.rows.template copy<kWhole>(pass, stage(next), p.alignment);
-      form.features.template copy<kWhole>(pass, stage(next) + kOperandBytes, p.alignment);
-    };
-    const uint32_t oldest = stage(next + 1), valid_rows = next >= kAhead ? tile.rows : 0;
-    if (p.whole_chunks) {
-      sums.add_step(oldest, oldest + kOperandBytes, valid_rows,
-                    [&](int pass) { copy.template operator()<true>(pass); });
-    } else {
-#pragma unroll
-      for (int pass = 0; pass < kCopyPasses; ++pass) copy.template operator()<false>(pass);
-      sums.add_step(oldest, oldest + kOperandBytes, valid_rows, [](int) {});
-    }
-    commit_copies();
+  const uint32_t stages = shared_address(shared);
+  // Each case has a loop of its own: a branch inside one would have the sums copied at every step.
+  if (!Form::kIsGradient && tile.rows <= 16) {
+    p.whole_chunks ? multiply<true, true>(p, form, sums, stages)
+                   : multiply<false, true>(p, form, sums, stages);
+  } else {
+    p.whole_chunks ? multiply<true, false>(p, form, sums, stages)
+                   : multiply<false, false>(p, form, sums, stages);
   }
-  wait_for_copies<0>();
-  __syncthreads();
 
   const auto finish = [&]<typename Staged>() {
     constexpr bool kOnlyStores = Form::kIsGradient || !std::is_same_v<Staged, T>;

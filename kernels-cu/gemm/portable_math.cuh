@@ -28,12 +28,9 @@ struct TileSums {
   float sums[4][8][4] = {};
 
   // Also calls copy(0) to copy(kCopyPasses - 1), spread out so that they hide behind the products.
-  template <typename Copy>
-  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, uint32_t valid_rows,
-                                           Copy copy) {
-    if (valid_rows > first_row() + 16) return add_blocks<4>(rows, features, copy);
-    copy_all(copy);
-    if (valid_rows > first_row()) add_blocks<1>(rows, features, [](int) {});
+  template <bool kFewRows, typename Copy>
+  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, Copy copy) {
+    add_blocks<kFewRows ? 1 : 4>(rows, features, copy);
   }
 
   // Calls visit(row, feature, sums) for each run of neighbouring features that this thread has.
@@ -52,16 +49,20 @@ struct TileSums {
   __device__ __forceinline__ static uint32_t first_row() { return threadIdx.x / 64 * 64; }
   __device__ __forceinline__ static uint32_t first_feature() { return threadIdx.x / 32 % 2 * 64; }
 
-  // Sixteen lines of an operand from `first` on, over one slice of 16 of the sum.
-  template <Major kMajor>
+  // Sixteen lines of an operand from `first` on, over one slice of 16 of the sum, in the order of
+  // quarters that `mma` takes for its first operand, or for two of its second.
+  template <Major kMajor, bool kIsFirst>
   __device__ __forceinline__ static void load(uint32_t (&fragment)[4], uint32_t operand,
                                               uint32_t first, uint32_t slice) {
-    const uint32_t lane = lane_index();
+    const uint32_t lane = lane_index(), line_half = kIsFirst ? lane / 8 % 2 : lane / 16,
+                   sum_half = kIsFirst ? lane / 16 : lane / 8 % 2;
     if constexpr (kMajor == Major::kDepth) {
-      load_matrices(fragment, operand + first * 128 + swizzled(lane % 16, 2 * slice + lane / 16));
+      load_matrices(fragment, operand + first * 128 +
+                                  swizzled(8 * line_half + lane % 8, 2 * slice + sum_half));
     } else {
-      const uint32_t within = swizzled(lane / 16 * 8 + lane % 8, first / 8 + lane / 8 % 2, 256);
-      load_matrices<true>(fragment, operand + slice * 16 * 256 + within);
+      load_matrices<true>(fragment,
+                          operand + slice * 16 * 256 +
+                              swizzled(8 * sum_half + lane % 8, first / 8 + line_half, 256));
     }
   }
 
@@ -71,10 +72,10 @@ struct TileSums {
     const auto load_slice = [&](int slice) {
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i)
-        load<kRows>(a[slice % 2][i], rows, first_row() + 16 * i, slice);
+        load<kRows, true>(a[slice % 2][i], rows, first_row() + 16 * i, slice);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        load<kFeatures>(b[slice % 2][j], features, first_feature() + 16 * j, slice);
+        load<kFeatures, false>(b[slice % 2][j], features, first_feature() + 16 * j, slice);
     };
     load_slice(0);
 #pragma unroll
@@ -86,7 +87,7 @@ struct TileSums {
         const auto& columns = b[slice % 2][j / 2];
 #pragma unroll
         for (int i = 0; i < kBlocks; ++i)
-          mma<T>(sums[i][j], a[slice % 2][i], columns[j % 2], columns[j % 2 + 2]);
+          mma<T>(sums[i][j], a[slice % 2][i], columns[j % 2 * 2], columns[j % 2 * 2 + 1]);
       }
     }
   }
@@ -97,16 +98,10 @@ template <Major kRows, Major kFeatures>
 struct TileSums<float, kRows, kFeatures> {
   float sums[8][16] = {};
 
-  template <typename Copy>
-  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, uint32_t valid_rows,
-                                           Copy copy) {
+  template <bool kFewRows, typename Copy>
+  __device__ __forceinline__ void add_step(uint32_t rows, uint32_t features, Copy copy) {
     copy_all(copy);
-    if (valid_rows == 0) return;
-    if (kRows == Major::kDepth && valid_rows <= 16) {
-      add_rows<1>(rows, features);
-    } else {
-      add_rows<8>(rows, features);
-    }
+    add_rows<kFewRows ? 1 : 8>(rows, features);
   }
 
   template <typename Visit>

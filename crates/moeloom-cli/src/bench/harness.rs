@@ -104,7 +104,8 @@ impl Bench {
             let warm = cuda.time_each(3, || graph.replay())?[2].max(Duration::from_micros(10));
             let repeats =
                 if step.sustained { (SETTLE.div_duration_f64(warm) as usize).max(10) } else { 20 };
-            let times = cuda.time_each(2 * repeats, || graph.replay())?.split_off(repeats);
+            let settling = if step.sustained { repeats } else { 0 };
+            let times = cuda.time_each(settling + repeats, || graph.replay())?.split_off(settling);
             let mut kernels = Kernels::new();
             if self.args.kernels {
                 // The replays keep the card at its clock, and the host ahead of it.

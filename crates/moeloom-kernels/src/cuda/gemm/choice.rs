@@ -30,6 +30,8 @@ pub(super) struct HopperTile {
     pub(super) stores_itself: bool,
     /// Whether most groups are one tile high, so that L2 is better spent on anything but weights.
     pub(super) reads_weights_once: bool,
+    /// The cycles that a block waits to start a tile together with the others.
+    pub(super) wave_patience: usize,
 }
 
 /// The most rows beside an epilogue warpgroup or a gather. It is over 128 so that groups of a
@@ -120,9 +122,24 @@ fn thin_tile(product: &Product, multiprocessors: usize) -> Option<[usize; 2]> {
         .find(|&tile| suits && blocks(tile) <= multiprocessors * knob("THIN", 2) / 2)
 }
 
+/// Half a tile's time, where tiles are long and a group's operands far larger than L2.
+fn wave_patience(product: &Product, mean_rows: usize) -> usize {
+    let (depth, height) = match product.form {
+        Form::Projection { depths, .. } => (depths[0] + depths[1], mean_rows),
+        Form::Gradient { left, .. } => (mean_rows, left.extents[0]),
+    };
+    let elements = depth.saturating_mul(height + product.features);
+    if depth >= 2048 && height >= 1024 && elements > 64 << 20 {
+        (8 * depth).min(1 << 20)
+    } else {
+        0
+    }
+}
+
 fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> HopperTile {
     let can_pair = multiprocessors > 1;
     let mean_rows = product.groups.rows.div_ceil(product.groups.count);
+    let wave_patience = wave_patience(product, mean_rows);
     if product.gradient_rows().is_some() {
         let paired = can_pair && knob("PAIR", 1) == 1;
         return HopperTile {
@@ -131,6 +148,7 @@ fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> Hop
             paired,
             box_rows: 64,
             reads_weights_once: false,
+            wave_patience,
             stores_itself: true,
         };
     };
@@ -154,8 +172,7 @@ fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> Hop
     };
     let (features, rows) = (knob("F", features), knob("ROWS", rows));
     let features = if kind.writes_f32() { 128 } else { features };
-    let stores_itself =
-        is_plain && features == 128 && (rows > knob("SELF", FUSED_ROWS) || kind.writes_f32());
+    let stores_itself = is_plain && features == 128;
     let step = if features == 128 && rows > 8 { 16 } else { 8 };
     let rows =
         rows.next_multiple_of(step).clamp(8, if stores_itself { PLAIN_ROWS } else { FUSED_ROWS });
@@ -165,9 +182,16 @@ fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> Hop
         rows,
         reads_weights_once: knob(
             "BRIEF",
-            (product.groups.count > 1 && mean_rows <= rows / 2).into(),
+            (product.groups.count > 1
+                && mean_rows <= if is_plain { rows / 4 } else { rows }
+                && features == 128)
+                .into(),
         ) == 1,
-        paired: can_pair && shares_wide_side && knob("PAIR", 1) == 1,
+        wave_patience,
+        paired: can_pair
+            && shares_wide_side
+            && (is_large || path != GemmPath::Auto || knob("PAIR", 0) == 1)
+            && knob("PAIR", 1) == 1,
         box_rows: (1 << rows.trailing_zeros())
             .min(mean_rows.next_power_of_two().clamp(8, knob("BOXROWS", 64))),
         stores_itself,

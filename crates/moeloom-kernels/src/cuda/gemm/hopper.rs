@@ -41,6 +41,7 @@ struct Params {
     staging_bytes: u32,
     releases_early: u32,
     keeps_weights_briefly: u32,
+    wave_patience: u32,
 }
 
 fn boxes(gpu: Gpu<'_>, dtype: DType, stack: Stack, lines: usize) -> Result<TensorMap> {
@@ -138,7 +139,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
     let stage_bytes = 2 * BOX * (tile.features + tile.rows);
     let stages = ((SHARED_MEMORY - CONTROL_BYTES - staging_bytes) / stage_bytes)
         .min(knob("STAGES", MAX_STAGES));
-    let (tiling, tiles) = product.tiling(team_tile, knob("BAND", 16 / team));
+    let (tiling, tiles) = product.tiling(team_tile, knob("BAND", 8 / team));
     Error::check_limit("a product's number of tiles", tiles as u128, i32::MAX as usize)?;
 
     let params = Params {
@@ -158,6 +159,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
         stages: stages as u32,
         stage_bytes: stage_bytes as u32,
         staging_bytes: staging_bytes as u32,
+        wave_patience: tile.wave_patience as u32,
         releases_early: knob("EAGER", (stages < 4).into()) as u32,
         keeps_weights_briefly: tile.reads_weights_once.into(),
     };
