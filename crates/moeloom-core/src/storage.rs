@@ -33,11 +33,11 @@ impl Storage {
         Arc::new(Self { address, bytes, read_only, claims, _owner: owner })
     }
 
-    /// Host memory starts as zeros. GPU memory holds whatever it held.
-    pub(crate) fn allocate(device: &Device, bytes: usize) -> Result<Arc<Self>> {
+    /// Host memory starts as zeros if `zeroed`. Other memory holds whatever it held.
+    pub(crate) fn allocate(device: &Device, bytes: usize, zeroed: bool) -> Result<Arc<Self>> {
         match device.backend() {
             Backend::Cpu => {
-                let memory = HostMemory::zeroed(bytes)?;
+                let memory = HostMemory::new(bytes, zeroed)?;
                 Ok(Self::new(memory.address(), bytes, Box::new(memory)))
             }
             #[cfg(feature = "cuda")]

@@ -40,15 +40,15 @@ impl Tensor {
         Self { storage, device: device.clone(), dtype, shape, strides, offset: 0 }
     }
 
-    fn allocate(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+    fn allocate(shape: &[usize], dtype: DType, device: &Device, zeroed: bool) -> Result<Self> {
         let shape = Shape::new(shape)?;
-        let storage = Storage::allocate(device, shape.elements() * dtype.size())?;
+        let storage = Storage::allocate(device, shape.elements() * dtype.size(), zeroed)?;
         Ok(Self::over(storage, shape, dtype, device))
     }
 
     /// A contiguous tensor with unspecified contents.
     pub fn empty(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
-        let tensor = Self::allocate(shape, dtype, device)?;
+        let tensor = Self::allocate(shape, dtype, device, false)?;
         if device.tuning().poison {
             tensor.fill_bytes(0xFF)?;
         }
@@ -57,7 +57,7 @@ impl Tensor {
 
     /// A contiguous tensor of zeros.
     pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
-        let tensor = Self::allocate(shape, dtype, device)?;
+        let tensor = Self::allocate(shape, dtype, device, true)?;
         if !device.is_cpu() {
             tensor.fill_bytes(0)?;
         }

@@ -16,7 +16,7 @@ impl Tensor {
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        let tensor = Self::allocate(shape, dtype, device)?;
+        let tensor = Self::allocate(shape, dtype, device, false)?;
         tensor.write_bytes(bytes)?;
         Ok(tensor)
     }

@@ -1,6 +1,10 @@
 //! Spreading work over the rayon pool, when there is enough of it.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
 use rayon::prelude::*;
 
@@ -11,6 +15,35 @@ const WORTH_A_THREAD: usize = 1 << 17;
 /// Several pieces for each thread even out threads that start late or run slowly.
 const PIECES_PER_THREAD: usize = 16;
 
+/// How long the caller polls for its helpers' last tasks before it sleeps.
+const POLLING: Duration = Duration::from_micros(200);
+
+/// Runs `task` on each of `0..tasks`, taken in order by the calling thread and `threads - 1` helpers.
+///
+/// The caller works too, since waking one thread and then being woken would double a short call.
+pub(crate) fn share(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+    let helpers = threads.min(tasks).saturating_sub(1);
+    if helpers == 0 {
+        return (0..tasks).for_each(task);
+    }
+    let (next, busy) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let work = || {
+        busy.fetch_add(1, Relaxed);
+        std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|&index| index < tasks)
+            .for_each(task);
+        busy.fetch_sub(1, Relaxed);
+    };
+    rayon::in_place_scope(|scope| {
+        (0..helpers).for_each(|_| scope.spawn(|_| work()));
+        work();
+        let start = Instant::now();
+        while busy.load(Relaxed) > 0 && start.elapsed() < POLLING {
+            std::hint::spin_loop();
+        }
+    });
+}
+
 /// Runs `task` on ranges that cover `0..items` once. An item is worth `cost` streamed elements.
 pub(crate) fn for_each_range(items: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
     let worthwhile = items.saturating_mul(cost) / WORTH_A_THREAD;
@@ -19,12 +52,11 @@ pub(crate) fn for_each_range(items: usize, cost: usize, task: &(dyn Fn(Range<usi
             task(0..items)
         };
     }
-    let pieces = (2 * worthwhile).min(PIECES_PER_THREAD * rayon::current_num_threads());
-    let size = items.div_ceil(pieces);
-    (0..items.div_ceil(size))
-        .into_par_iter()
-        .with_max_len(1)
-        .for_each(|piece| task(piece * size..items.min((piece + 1) * size)));
+    let threads = worthwhile.min(rayon::current_num_threads());
+    let size = items.div_ceil((4 * worthwhile).min(PIECES_PER_THREAD * threads));
+    share(threads, items.div_ceil(size), &|piece| {
+        task(piece * size..items.min((piece + 1) * size))
+    });
 }
 
 /// Calls `task` with each row's number, that row of each output, and `scratch` floats.

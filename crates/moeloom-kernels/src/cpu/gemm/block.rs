@@ -16,8 +16,7 @@ use crate::cpu::Isa;
 pub(super) const TRANSPOSED_ROWS: usize = 96;
 
 /// Rows that are multiplied by each panel of weights as it is packed, while the next is fetched.
-/// Each tile prefetches a quarter of a panel, so more rows would have nothing left to overlap.
-const LEADING_ROWS: usize = 3 * TILE_ROWS;
+pub(super) const LEADING_ROWS: usize = 6 * TILE_ROWS;
 
 /// How a dtype is multiplied.
 #[derive(Clone, Copy)]
@@ -145,9 +144,7 @@ impl Pass<'_, '_> {
             let leading = rest.start..rest.end.min(rest.start + LEADING_ROWS);
             rest.start = leading.end;
             self.packer.rows(block.left, leading.clone(), self.spare, self.left);
-            for (index, &side) in block.right.iter().enumerate() {
-                self.stream(side, index * width / block.right.len(), leading.len());
-            }
+            self.stream(leading.len());
             finish(leading, self.sums);
         } else {
             let targets = self.right.chunks_mut(self.packer.strip_words(block.columns.len()));
@@ -183,39 +180,52 @@ impl Pass<'_, '_> {
         }
     }
 
-    /// Multiplies the leading `rows` by a side that lies along the depth, whose sums start at
-    /// `first_column`, and leaves it packed if there are more rows.
-    fn stream(&mut self, side: Factor<'_>, first_column: usize, rows: usize) {
+    /// Multiplies the leading `rows` by right sides that lie along the depth, and leaves those
+    /// packed if there are more rows.
+    fn stream(&mut self, rows: usize) {
         let Self { block, packer, left, .. } = self;
         let (sums_pitch, accumulate, columns) =
             (block.padded_columns(), !self.first, &block.columns);
         let (isa, paired, steps, pitch) =
             (packer.isa, packer.paired, packer.steps(), packer.strip_pitch());
-        let padded = columns.start..columns.start + columns.len().next_multiple_of(STRIP);
-        let runs: Vec<&[u8]> =
-            padded.map(|column| packer.run(side, column.min(columns.end - 1))).collect();
+        // A run for each column of the sums, up to the last strip that has a real one.
+        let side_width = columns.len().next_multiple_of(PANEL);
+        let count = sums_pitch - side_width + columns.len().next_multiple_of(STRIP);
+        let source =
+            |column: usize| (block.right[column / side_width], columns.start + column % side_width);
+        let runs: Vec<&[u8]> = (0..count)
+            .map(source)
+            .map(|(side, outer)| packer.run(side, outer.min(columns.end - 1)))
+            .collect();
         let ahead = &mut Lookahead::new(&runs);
         ahead.fetch(STRIP * runs[0].len().div_ceil(64 * BURST));
         if rows <= TILE_ROWS && packer.is_words(runs[0]) {
-            let sums = &mut self.sums[first_column..];
+            let sums = &mut *self.sums;
             return Tile { left, right: &runs[..], rows, sums, sums_pitch, accumulate, ahead }
                 .run(isa, paired);
         }
-        let mut bursts = STRIP / BURST;
-        for start in columns.clone().step_by(PANEL) {
-            let column = first_column + start - columns.start;
+
+        // Each of the first tiles prefetches a quarter of the next panel, and packing does the rest.
+        let fetching_tiles = rows.div_ceil(TILE_ROWS).min(STRIP / BURST);
+        for column in (0..sums_pitch).step_by(PANEL) {
             // Panels that no later row needs take turns in one place, which stays in the cache.
             let words = &mut self.right
                 [if rows == block.rows.len() { 0 } else { column / STRIP * pitch }..];
+            let ((side, start), bursts) =
+                (source(column), STRIP / BURST - if column == 0 { 0 } else { fetching_tiles });
             packer.transpose(side, start..columns.end.min(start + PANEL), words, (ahead, bursts));
             let right = Strips { words, columns: PANEL, steps, pitch };
             for row in (0..rows).step_by(TILE_ROWS) {
                 let (left, sums) =
                     (&left[row * LEFT_PITCH..], &mut self.sums[row * sums_pitch + column..]);
+                let ahead = if row / TILE_ROWS < fetching_tiles {
+                    &mut *ahead
+                } else {
+                    &mut Lookahead::default()
+                };
                 Tile { left, right, rows: rows - row, sums, sums_pitch, accumulate, ahead }
                     .run(isa, paired);
             }
-            bursts = STRIP / BURST - rows.div_ceil(TILE_ROWS);
         }
     }
 }

@@ -38,23 +38,33 @@ pub(crate) fn project(tuning: Tuning, job: Projection<'_>) -> Result<()> {
     let (join, depth) = (job.weights.shape()[2], job.input.values.shape()[1]);
     let seam = if weights.along_depth { join } else { depth };
 
-    for_each_task(arithmetic, 1, projections(job.packing, job.input, output.width())?, &|task| {
-        let Task { group, rows, columns, .. } = task;
-        let weights_at = |column, depth: usize| match depth.checked_sub(join) {
-            None => weights.at(group, column, depth),
-            Some(depth) => more.at(group, column, depth),
-        };
-        let left = Factor { along_depth: true, at: &|row, depth| input.at(row, depth) };
-        let right = &[Factor { along_depth: weights.along_depth, at: &weights_at }];
-        let block =
-            Block { left, right, rows, columns: columns.clone(), depth: &[0..seam, seam..depth] };
-        block.multiply(arithmetic, &mut |row, sums| {
-            let row = slots.as_ref().map_or(row, |slots| slots[row] as usize);
-            // SAFETY: tasks do not overlap, and each row has a slot of its own.
-            let mut line = unsafe { output.part(row, columns.start, columns.len()) };
-            line.store(isa, &sums[..columns.len()]);
-        });
-    });
+    for_each_task(
+        arithmetic,
+        (1, weights.along_depth),
+        projections(job.packing, job.input, output.width())?,
+        &|task| {
+            let Task { group, rows, columns, .. } = task;
+            let weights_at = |column, depth: usize| match depth.checked_sub(join) {
+                None => weights.at(group, column, depth),
+                Some(depth) => more.at(group, column, depth),
+            };
+            let left = Factor { along_depth: true, at: &|row, depth| input.at(row, depth) };
+            let right = &[Factor { along_depth: weights.along_depth, at: &weights_at }];
+            let block = Block {
+                left,
+                right,
+                rows,
+                columns: columns.clone(),
+                depth: &[0..seam, seam..depth],
+            };
+            block.multiply(arithmetic, &mut |row, sums| {
+                let row = slots.as_ref().map_or(row, |slots| slots[row] as usize);
+                // SAFETY: tasks do not overlap, and each row has a slot of its own.
+                let mut line = unsafe { output.part(row, columns.start, columns.len()) };
+                line.store(isa, &sums[..columns.len()]);
+            });
+        },
+    );
     Ok(())
 }
 
@@ -73,7 +83,7 @@ pub(crate) fn weight_gradient(tuning: Tuning, job: WeightGradient<'_>) -> Result
         .filter(|(_, rows)| !(job.accumulate && rows.is_empty()))
         .map(|(group, depth)| Task { group, rows: 0..height, columns: 0..width, depth });
 
-    for_each_task(arithmetic, 1, wholes, &|Task { group, rows, columns, depth }| {
+    for_each_task(arithmetic, (1, false), wholes, &|Task { group, rows, columns, depth }| {
         let left = Factor { along_depth: false, at: &|column, row| left.at(row, column) };
         let right = &[Factor { along_depth: false, at: &|column, row| right.at(row, column) }];
         let block = Block { left, right, rows, columns: columns.clone(), depth: &[depth] };

@@ -1,17 +1,12 @@
 //! Cuts a grouped product into tasks. No cut changes the bits of a sum.
 
-use std::{
-    cmp::Reverse,
-    ops::Range,
-    sync::atomic::{AtomicUsize, Ordering},
-};
-
-use rayon::prelude::*;
+use std::{cmp::Reverse, ops::Range};
 
 use super::{
-    block::{Arithmetic, TRANSPOSED_ROWS},
+    block::{Arithmetic, LEADING_ROWS, TRANSPOSED_ROWS},
     pack::PANEL,
 };
+use crate::cpu::parallel::share;
 
 /// The packed right side of a task fills about half of a second-level cache: this many columns
 /// at a whole block of depth, and more at less.
@@ -43,10 +38,10 @@ impl Task {
 
 /// Calls `run` on tasks that cover each of `wholes` once. Their columns start on a [`PANEL`].
 ///
-/// `sides` is the number of right sides.
+/// There are `sides` right sides, whose lines run `along_depth` or not.
 pub(super) fn for_each_task(
     arithmetic: Arithmetic,
-    sides: usize,
+    (sides, along_depth): (usize, bool),
     wholes: impl Iterator<Item = Task>,
     run: &(dyn Fn(Task) + Sync),
 ) {
@@ -54,17 +49,19 @@ pub(super) fn for_each_task(
         wholes.filter(|task| !task.rows.is_empty() && !task.columns.is_empty()).collect();
     let cost = wholes.iter().map(Task::cost).fold(0, usize::saturating_add);
     let threads = (cost / WORTH_A_THREAD * sides).clamp(1, rayon::current_num_threads());
-    let share = if threads == 1 { usize::MAX } else { cost / (threads * TASKS_PER_THREAD) };
+    let task_cost = if threads == 1 { usize::MAX } else { cost / (threads * TASKS_PER_THREAD) };
 
     // The longest go first, so that the short ones fill the gaps at the end.
     wholes.sort_by_key(|task| Reverse(task.cost()));
     let mut tasks = Vec::new();
     for whole in &wholes {
         let depth = whole.depth.len().clamp(1, arithmetic.block_depth());
-        let fitting =
-            (COLUMNS * arithmetic.block_depth() / depth).min(MOST_COLUMNS) / sides / PANEL * PANEL;
+        let keeps_nothing = along_depth && whole.rows.len() <= LEADING_ROWS;
+        let cached =
+            if keeps_nothing { usize::MAX } else { COLUMNS * arithmetic.block_depth() / depth };
+        let fitting = cached.min(MOST_COLUMNS) / sides / PANEL * PANEL;
         let panels = whole.columns.len().div_ceil(PANEL);
-        let wanted = whole.cost().div_ceil(share);
+        let wanted = whole.cost().div_ceil(task_cost);
         // Cutting columns repacks the left side and cutting rows the right, so the smaller is repacked.
         let least_down = whole.rows.len().div_ceil(MOST_ROWS);
         let balanced = (wanted * whole.columns.len() / whole.rows.len()).isqrt();
@@ -79,12 +76,7 @@ pub(super) fn for_each_task(
         }
     }
 
-    let next = AtomicUsize::new(0);
-    (0..threads).into_par_iter().with_max_len(1).for_each(|_| {
-        while let Some(task) = tasks.get(next.fetch_add(1, Ordering::Relaxed)) {
-            run(task.clone());
-        }
-    });
+    share(threads, tasks.len(), &|index| run(tasks[index].clone()));
 }
 
 /// At most `count` ranges that cover `whole`. All but the last are one multiple of `unit` long.

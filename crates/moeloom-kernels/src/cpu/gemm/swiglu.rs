@@ -29,7 +29,7 @@ pub(crate) fn swiglu(tuning: Tuning, job: SwiGlu<'_>) -> Result<()> {
     let saved = job.pre_activations.map(Output::new).transpose()?;
     let (width, along_depth) = (activations.width(), gate.along_depth);
 
-    for_each_task(arithmetic, 2, projections(packing, job.input, width)?, &|task| {
+    for_each_task(arithmetic, (2, along_depth), projections(packing, job.input, width)?, &|task| {
         let Task { group, rows, columns, depth } = task;
         let (start, count) = (columns.start, columns.len());
         let left = Factor { along_depth: true, at: &|row, depth| input.at(row, depth) };
@@ -88,35 +88,40 @@ fn differentiate(isa: Isa, job: SwiGluBackward<'_>) -> Result<()> {
     let weighted = job.weighted_activations.map(Output::new).transpose()?;
     let partials = Output::new(job.scratch)?;
 
-    for_each_task(arithmetic, 1, projections(packing, job.grad, width)?, &|task| {
-        let Task { group, rows, columns, depth } = task;
-        let (start, count) = (columns.start, columns.len());
-        let [mut gates, mut ups, mut activations] = [(); 3].map(|()| vec![0.0; count]);
-        let left = Factor { along_depth: true, at: &|row, depth| grad.at(row, depth) };
-        let right = &[Factor {
-            along_depth: down.along_depth,
-            at: &|column, depth| down.at(group, column, depth),
-        }];
-        Block { left, right, rows, columns, depth: &[depth] }.multiply(
-            arithmetic,
-            &mut |row, sums| {
-                // SAFETY: tasks do not overlap, in any output or half of one, and start on a panel.
-                let part =
-                    |output, start, count| unsafe { Output::part(output, row, start, count) };
-                let (weight, sums) = (weights[row_slots[row] as usize], &sums[..count]);
-                saved.line([row, start], 1).load(isa, &mut gates);
-                saved.line([row, width + start], 1).load(isa, &mut ups);
-                let mut partials = part(&partials, start / PANEL, count.div_ceil(PANEL));
-                let values = [&mut gates[..], &mut ups[..], &mut activations[..]];
-                vectorized!(isa, differentiate_row(weight, sums, values, partials.as_slice()));
-                part(&grad_saved, start, count).store(isa, &gates);
-                part(&grad_saved, width + start, count).store(isa, &ups);
-                if let Some(weighted) = &weighted {
-                    part(weighted, start, count).store(isa, &activations);
-                }
-            },
-        );
-    });
+    for_each_task(
+        arithmetic,
+        (1, down.along_depth),
+        projections(packing, job.grad, width)?,
+        &|task| {
+            let Task { group, rows, columns, depth } = task;
+            let (start, count) = (columns.start, columns.len());
+            let [mut gates, mut ups, mut activations] = [(); 3].map(|()| vec![0.0; count]);
+            let left = Factor { along_depth: true, at: &|row, depth| grad.at(row, depth) };
+            let right = &[Factor {
+                along_depth: down.along_depth,
+                at: &|column, depth| down.at(group, column, depth),
+            }];
+            Block { left, right, rows, columns, depth: &[depth] }.multiply(
+                arithmetic,
+                &mut |row, sums| {
+                    // SAFETY: tasks do not overlap, in any output or half of one, and start on a panel.
+                    let part =
+                        |output, start, count| unsafe { Output::part(output, row, start, count) };
+                    let (weight, sums) = (weights[row_slots[row] as usize], &sums[..count]);
+                    saved.line([row, start], 1).load(isa, &mut gates);
+                    saved.line([row, width + start], 1).load(isa, &mut ups);
+                    let mut partials = part(&partials, start / PANEL, count.div_ceil(PANEL));
+                    let values = [&mut gates[..], &mut ups[..], &mut activations[..]];
+                    vectorized!(isa, differentiate_row(weight, sums, values, partials.as_slice()));
+                    part(&grad_saved, start, count).store(isa, &gates);
+                    part(&grad_saved, width + start, count).store(isa, &ups);
+                    if let Some(weighted) = &weighted {
+                        part(weighted, start, count).store(isa, &activations);
+                    }
+                },
+            );
+        },
+    );
     Ok(())
 }
 
