@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Simd, prelude::*};
+use fearless_simd::{Simd, f32x16, prelude::*};
 use moeloom_core::{Result, Tuning};
 
 use super::{
@@ -19,8 +19,7 @@ use crate::{
 };
 
 const SLICE_ROWS: usize = 64;
-/// Rows that share each load of the key and the query, and whose sums overlap.
-const ROWS_TOGETHER: usize = 4;
+const LANES: usize = 16;
 
 pub(crate) fn scratch_shape(_tuning: Tuning, _sizes: DeltaSizes) -> [usize; 3] {
     [0; 3]
@@ -46,51 +45,60 @@ impl<'a> Token<'a> {
         Self { k, q, key_scale, query_scale, overlap: dot(k, q), decay: log_decay.exp(), beta }
     }
 
-    /// Advances `N` rows of a state, and turns their `values` into outputs.
+    /// Advances `N` rows of a state, which share each load of the key and the query, and turns
+    /// their `values` into outputs.
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
     fn advance<S: Simd, const N: usize>(&self, simd: S, state: &mut [f32], values: &mut [f32]) {
-        let (width, lanes) = (self.k.len(), S::f32s::LEN);
-        let whole = width - width % lanes;
-        let load =
-            |values: &[f32], first: usize| S::f32s::from_slice(simd, &values[first..][..lanes]);
-        let mut sums = [[S::f32s::splat(simd, 0.0); 2]; N];
-        for first in (0..whole).step_by(lanes) {
-            let (k, q) = (load(self.k, first), load(self.q, first));
-            for (row, [by_key, by_query]) in sums.iter_mut().enumerate() {
-                let old = load(state, row * width + first);
-                (*by_key, *by_query) = (old.mul_add(k, *by_key), old.mul_add(q, *by_query));
+        let (k, k_tail) = self.k.as_chunks::<LANES>();
+        let (q, q_tail) = self.q[..self.k.len()].as_chunks::<LANES>();
+        let mut rest = state;
+        let mut rows: [_; N] = std::array::from_fn(|_| {
+            rest.split_off_mut(..self.k.len()).expect("a whole row").as_chunks_mut::<LANES>()
+        });
+        let mut sums = [[f32x16::splat(simd, 0.0); 2]; N];
+        for (index, (k, q)) in k.iter().zip(q).enumerate() {
+            let (k, q) = (f32x16::from_slice(simd, k), f32x16::from_slice(simd, q));
+            for row in 0..N {
+                let old = f32x16::from_slice(simd, &rows[row].0[index]);
+                sums[row] = [old.mul_add(k, sums[row][0]), old.mul_add(q, sums[row][1])];
             }
         }
-        let mut updates = [0.0; N];
-        for (row, update) in updates.iter_mut().enumerate() {
+        let (values, mut updates) = (&mut values[..N], [0.0; N]);
+        for row in 0..N {
             let [mut by_key, mut by_query] = [sums[row][0].reduce_sum(), sums[row][1].reduce_sum()];
-            let tail = &mut state[row * width..][whole..width];
-            for ((old, k), q) in tail.iter().zip(&self.k[whole..]).zip(&self.q[whole..]) {
+            for ((old, k), q) in rows[row].1.iter().zip(k_tail).zip(q_tail) {
                 (by_key, by_query) = (by_key + old * k, by_query + old * q);
             }
             // Expanding the new state in S·q spares a third pass.
             let recalled = self.decay * self.key_scale * by_key;
-            *update = self.beta * (values[row] - recalled) * self.key_scale;
-            values[row] = (self.decay * by_query + *update * self.overlap) * self.query_scale;
-            for (old, k) in tail.iter_mut().zip(&self.k[whole..]) {
-                *old = self.decay * *old + *update * k;
+            updates[row] = self.beta * self.key_scale * (values[row] - recalled);
+            values[row] = (self.decay * by_query + updates[row] * self.overlap) * self.query_scale;
+            for (old, k) in rows[row].1.iter_mut().zip(k_tail) {
+                *old = self.decay * *old + updates[row] * k;
             }
         }
-        for first in (0..whole).step_by(lanes) {
-            let k = load(self.k, first);
-            for (row, &update) in updates.iter().enumerate() {
-                let start = row * width + first;
-                k.mul_add(update, load(state, start) * self.decay)
-                    .store_slice(&mut state[start..][..lanes]);
+        for (index, k) in k.iter().enumerate() {
+            let k = f32x16::from_slice(simd, k);
+            for row in 0..N {
+                let entries = &mut rows[row].0[index];
+                let decayed = f32x16::from_slice(simd, entries) * self.decay;
+                k.mul_add(updates[row], decayed).store_slice(entries);
             }
         }
     }
 
     #[inline(always)]
     fn advance_slice<S: Simd>(&self, simd: S, state: &mut [f32], values: &mut [f32]) {
-        let (width, together) = (self.k.len(), values.len() - values.len() % ROWS_TOGETHER);
-        for row in (0..together).step_by(ROWS_TOGETHER) {
-            self.advance::<S, ROWS_TOGETHER>(simd, &mut state[row * width..], &mut values[row..]);
+        // As many rows at once as the registers have room for.
+        let step = if S::f32s::LEN == LANES { 8 } else { 2 };
+        let (width, together) = (self.k.len(), values.len() - values.len() % step);
+        for row in (0..together).step_by(step) {
+            let (state, values) = (&mut state[row * width..], &mut values[row..]);
+            match step {
+                8 => self.advance::<S, 8>(simd, state, values),
+                _ => self.advance::<S, 2>(simd, state, values),
+            }
         }
         for row in together..values.len() {
             self.advance::<S, 1>(simd, &mut state[row * width..], &mut values[row..]);
