@@ -1,6 +1,6 @@
 """Record the values inside a tiny random Qwen3.5 model, as transformers computes them.
 
-Writes the fixture against which `cargo test -p moeloom-reference` checks the small Qwen operators.
+Writes the fixture against which `cargo test -p moeloom-reference` checks the Qwen operators.
 """
 
 import json
@@ -20,12 +20,12 @@ CONFIG: dict[str, Any] = {
     "hidden_size": 6,
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
     "linear_key_head_dim": 2,
     "linear_value_head_dim": 3,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
     "head_dim": 8,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
     "rms_norm_eps": 0.01,
@@ -88,6 +88,10 @@ def main() -> None:
         "dt_bias": parameters["0.linear_attn.dt_bias"],
         "log_decay": delta_rule["g"],
         "beta": delta_rule["beta"],
+        # transformers repeats each key head for its two value heads.
+        "delta_q": given("torch_chunk_gated_delta_rule", 0)[:, :, ::2],
+        "delta_k": given("torch_chunk_gated_delta_rule", 1)[:, :, ::2],
+        "delta_v": given("torch_chunk_gated_delta_rule", 2),
         "gated_norm_input": given("0.linear_attn.norm"),
         "gated_norm_gate": given("0.linear_attn.norm", 1),
         "gated_norm_weight": parameters["0.linear_attn.norm.weight"],
@@ -96,6 +100,8 @@ def main() -> None:
         "q_norm_weight": parameters["1.self_attn.q_norm.weight"],
         "q_normed": result("1.self_attn.q_norm"),
         "q_turned": given("eager_attention_forward", 1).transpose(1, 2),
+        "k_turned": given("eager_attention_forward", 2).transpose(1, 2),
+        "v_projection": result("1.self_attn.v_proj"),
         "attended": result("eager_attention_forward")[0],
         "attended_gated": given("1.self_attn.o_proj"),
         "router_logits": result("1.mlp.gate")[0],

@@ -1,4 +1,4 @@
-//! The small Qwen operators, against the values inside transformers' Qwen3.5 model.
+//! The Qwen operators, against the values inside transformers' Qwen3.5 model.
 //!
 //! `scripts/record_qwen.py` writes the fixture, in f32.
 
@@ -29,7 +29,7 @@ fn assert_is(actual: &[f64], name: &str) {
 fn the_delta_layer_agrees() {
     assert_is(&rms_norm(recorded("norm_input"), &one_plus("norm_weight"), EPS), "norm_output");
 
-    let (x, weight, channels) = (recorded("conv_input"), recorded("conv_weight"), 10);
+    let (x, weight, channels) = (recorded("conv_input"), recorded("conv_weight"), 20);
     let mut state = vec![0.0; channels * 3];
     let (prompt, step) = x.split_at(4 * channels);
     assert_is(
@@ -42,6 +42,11 @@ fn the_delta_layer_agrees() {
         gated_delta_controls(recorded("a"), recorded("b"), &ssm_a, recorded("dt_bias"));
     assert_is(&log_decay, "log_decay");
     assert_is(&beta, "beta");
+
+    let [q, k, v] = ["delta_q", "delta_k", "delta_v"].map(recorded);
+    let (log_decay, beta, sizes) = (&log_decay, &beta, [2, 4, 2, 3]);
+    let rule = DeltaRule { q, k, v, log_decay, beta, sizes, tiled_heads: false };
+    assert_is(&gated_delta_rule(rule, &mut [0.0; 4 * 3 * 2]), "gated_norm_input");
 
     let [x, gate, weight] =
         ["gated_norm_input", "gated_norm_gate", "gated_norm_weight"].map(recorded);
@@ -57,6 +62,10 @@ fn gated_attention_agrees() {
         recorded("positions").iter().map(|&position| position as u32).collect();
     text_rope(&mut q, &positions, 8, 4, 100.0);
     assert_is(&q, "q_turned");
+    assert_is(
+        &causal_gqa(&q, recorded("k_turned"), recorded("v_projection"), [4, 2, 8]),
+        "attended",
+    );
     assert_is(&sigmoid_gate_elements(recorded("attended"), &gate), "attended_gated");
 }
 
