@@ -41,7 +41,7 @@ __device__ __forceinline__ void attend(const AttentionParams& p) {
   const uint32_t first_row = threadIdx.x / 32 * kWarpRows, first_channel = blockIdx.y * kPiece;
   const uint32_t output_channels = min(kPiece, p.width - first_channel);
   wait_for_inputs();
-  const RowTile tile(p, kRows, kKeys);
+  const RowTile tile(p, kRows, kKeys, p.context());
   const auto query_at = [&](uint32_t row) {
     return p.row_of<T>(p.q, tile.kv_head, tile.first_row + row);
   };

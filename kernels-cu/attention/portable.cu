@@ -1,6 +1,7 @@
 // Causal attention on mma.sync: prefill for cards other than Hopper, and decoding on every card.
 // Heads narrower than kWidth are padded with zeros as they are loaded.
 #include "../common/launch.cuh"
+#include "../common/operands.cuh"
 #include "problem.cuh"
 #include "softmax.cuh"
 
@@ -97,7 +98,7 @@ __device__ __forceinline__ void prefill(const AttentionParams& p) {
   const Tile<kWidth> q = {shared_address(memory) + first * Tile<kWidth>::kPitch};
   const uint32_t stages = shared_address(memory) + 64 * Tile<kWidth>::kPitch;
   wait_for_inputs();
-  const RowTile tile(p, 64, kKeys);
+  const RowTile tile(p, 64, kKeys, p.context());
   fill_queries<T, 16, 32>(p, tile, q, first);
   Stage(stages, 0).template fill<128>(p, tile, 0);
   WarpRows<T, kWidth> rows(p, tile, first);
@@ -125,6 +126,18 @@ __device__ __forceinline__ void prefill(const AttentionParams& p) {
   }
 }
 
+// Each thread asks for one key and its value while the previous kernel may still be running. The
+// length that it reads may be out of date, which costs only time.
+template <typename T>
+__device__ __forceinline__ void prefetch_first_keys(const AttentionParams& p) {
+  const RowTile guess(p, 16, 16, p.context());
+  const uint32_t key = guess.first_key + threadIdx.x;
+  if (key < guess.end_key) {
+    prefetch_range(p.k.at<T>(key, guess.kv_head), p.width * sizeof(T));
+    prefetch_range(p.v.at<T>(key, guess.kv_head), p.width * sizeof(T));
+  }
+}
+
 // The warps share 16 rows and take turns at 16 keys, each with a pipeline of its own. The block
 // writes its split's partial result. Shared memory: the queries, then kStages stages for each warp.
 template <typename T, int kWidth>
@@ -136,8 +149,9 @@ __device__ __forceinline__ void decode(const AttentionParams& p) {
   const uint32_t warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const Tile<kWidth> q = {shared_address(memory)};
   const uint32_t stages = q.address + kQueryBytes + warp * kWarpBytes;
+  prefetch_first_keys<T>(p);
   wait_for_inputs();
-  const RowTile tile(p, 16, 16);
+  const RowTile tile(p, 16, 16, p.context());
   const uint32_t first_key = tile.first_key + 16 * warp, stride = 16 * warps;
 #pragma unroll 1
   for (uint32_t stage = 0; stage < kStages; ++stage) {

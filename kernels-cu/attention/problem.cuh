@@ -25,8 +25,9 @@ struct AttentionParams {
 
   __device__ __forceinline__ uint32_t rows() const { return tokens * group; }
 
+  // It bypasses L1, so that a call before wait_for_predecessor leaves nothing stale there.
   __device__ __forceinline__ uint32_t context() const {
-    return length ? min(*length, capacity) : capacity;
+    return length ? min(*static_cast<const volatile uint32_t*>(length), capacity) : capacity;
   }
 
   // How many keys a token sees. The tokens are the context's last.
@@ -52,12 +53,13 @@ struct RowTile {
   uint32_t context, first_key, end_key;
 
   // A split's keys are a multiple of `key_step`.
-  __device__ __forceinline__ RowTile(const AttentionParams& p, uint32_t height, uint32_t key_step) {
+  __device__ __forceinline__ RowTile(const AttentionParams& p, uint32_t height, uint32_t key_step,
+                                     uint32_t context)
+      : context(context) {
     kv_head = blockIdx.x % p.kv_heads;
     split = blockIdx.x / p.kv_heads % p.splits;
     first_row = ((p.rows() - 1) / height - blockIdx.x / p.kv_heads / p.splits) * height;
     rows = min(height, p.rows() - first_row);
-    context = p.context();
     const uint32_t keys = p.visible(context, (first_row + rows - 1) / p.group);
     const uint32_t share = ((keys + key_step - 1) / key_step + p.splits - 1) / p.splits * key_step;
     first_key = min(split * share, keys);

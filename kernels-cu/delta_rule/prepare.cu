@@ -1,10 +1,9 @@
 // The first kernel of the chunked delta rule: one block writes one Record.
 #include "../common/scan.cuh"
-#include "record.cuh"
+#include "inverse.cuh"
 
 namespace moeloom {
 
-constexpr int kSystemPitch = kChunk + 8;
 // Stronger decay than this is 0 in effect. Clamping keeps γ small enough to subtract accurately.
 constexpr float kLowestLogDecay = -60.0f;
 
@@ -12,11 +11,7 @@ template <int kWidth>
 struct PrepareMemory {
   union {
     alignas(128) uint16_t tiles[2][kChunk * kWidth];
-    struct {
-      // system[j][i] is entry (i, j) of the matrix to invert, for j < i.
-      float system[kChunk][kSystemPitch];
-      alignas(128) uint16_t solution[kChunk * kChunk];
-    };
+    System system;
   };
   alignas(16) float gamma[kChunk], beta[kChunk], key_scale[kChunk], query_scale[kChunk];
 };
@@ -47,49 +42,6 @@ __device__ __forceinline__ void store_inverse_norms(const SumBlock& products, fl
   for (int i = 0; i < 8; ++i) {
     if (SumBlock::row(i) == SumBlock::column(i)) {
       scales[SumBlock::row(i)] = factor * inverse_norm(products[i]);
-    }
-  }
-}
-
-// One warp inverts the system by forward substitution, in f32 because similar keys make its
-// entries cancel. Lane l has columns l and l + 32.
-template <typename T, int kWidth>
-__device__ __forceinline__ void solve(PrepareMemory<kWidth>& memory, Triangle& output) {
-  const uint32_t lane = lane_index();
-  float low[kChunk], high[kChunk / 2];
-#pragma unroll
-  for (int i = 0; i < kChunk / 2; ++i) {
-    low[i] = lane == i ? memory.beta[lane] : 0.0f;
-    high[i] = lane == i ? memory.beta[lane + 32] : 0.0f;
-    low[i + 32] = 0.0f;
-  }
-  const auto store = [&](int row, uint32_t column, float value) {
-    const uint32_t place = swizzled(row, column / 8) / 2 + column % 8;
-    reinterpret_cast<T*>(memory.solution)[place] = from_float<T>(value);
-  };
-#pragma unroll
-  for (int j = 0; j < kChunk; ++j) {
-#pragma unroll
-    for (int first = (j + 1) / 4 * 4; first < kChunk; first += 4) {
-      const auto entries = Vector<float>::load(&memory.system[j][first]);
-#pragma unroll
-      for (int i = first; i < first + 4; ++i) {
-        if (i > j) low[i] = fmaf(-entries[i - first], low[j], low[i]);
-        if (i > j && j >= 32) high[i - 32] = fmaf(-entries[i - first], high[j - 32], high[i - 32]);
-      }
-    }
-    store(j, lane, low[j]);
-    if (j >= 32) store(j, lane + 32, high[j - 32]);
-  }
-  __syncwarp();
-  const Tile<kChunk> solution = {shared_address(memory.solution)};
-#pragma unroll
-  for (int row = 0; row < kChunkBlocks; ++row) {
-#pragma unroll
-    for (int column = 0; column <= row; ++column) {
-      uint32_t right[4];
-      solution.right(right, row, column);
-      output.store(row, column, right);
     }
   }
 }
@@ -149,10 +101,7 @@ __device__ __forceinline__ void prepare(const DeltaParams& p) {
             memory.query_scale[i] * memory.key_scale[j] * __expf(memory.gamma[i] - memory.gamma[j]);
         by_query[block][e] = j <= i ? by_query[block][e] * factor : 0.0f;
       }
-      uint32_t left[4], right[4];
-      by_query[block].template round_into<T>(left);
-      Tile<kWidth>::as_right(right, left);
-      record.scores.store(warp, block, right);
+      record.scores.store<T>(warp, block, by_query[block]);
     }
     if (block >= warp) {
 #pragma unroll
@@ -161,8 +110,8 @@ __device__ __forceinline__ void prepare(const DeltaParams& p) {
         by_key[block][e] *= memory.beta[i] * memory.key_scale[i] * memory.key_scale[j] *
                             __expf(memory.gamma[i] - memory.gamma[j]);
         if (e % 2 == 1) {
-          *reinterpret_cast<float2*>(&memory.system[j][i - 1]) = {by_key[block][e - 1],
-                                                                  by_key[block][e]};
+          *reinterpret_cast<float2*>(&memory.system.columns[j][i - 1]) = {by_key[block][e - 1],
+                                                                          by_key[block][e]};
         }
       }
     }
@@ -174,14 +123,18 @@ __device__ __forceinline__ void prepare(const DeltaParams& p) {
     record.update_factor[i] = expf(memory.gamma[kChunk - 1] - gamma) * memory.key_scale[i];
     if (i == kChunk - 1) record.decay = decay;
   }
+  memory.system.invert_diagonal_block(warp);
   __syncthreads();
-  // Blocks that share a multiprocessor should solve on different schedulers.
-  if (warp == (blockIdx.x * 0x9e3779b1u) >> 30) solve<T>(memory, record.solve);
+  memory.system.for_each_inverse_block(warp, [&](int column, SumBlock block) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) block[e] *= memory.beta[16 * column + SumBlock::column(e)];
+    record.solve.store<T>(warp, column, block);
+  });
 }
 
-MOELOOM_KERNEL(prepare_64_f16, DeltaParams, (128, 4), prepare<f16, 64>(p))
-MOELOOM_KERNEL(prepare_64_bf16, DeltaParams, (128, 4), prepare<bf16, 64>(p))
-MOELOOM_KERNEL(prepare_128_f16, DeltaParams, (128, 4), prepare<f16, 128>(p))
-MOELOOM_KERNEL(prepare_128_bf16, DeltaParams, (128, 4), prepare<bf16, 128>(p))
+MOELOOM_KERNEL(prepare_64_f16, DeltaParams, (128, 5), prepare<f16, 64>(p))
+MOELOOM_KERNEL(prepare_64_bf16, DeltaParams, (128, 5), prepare<bf16, 64>(p))
+MOELOOM_KERNEL(prepare_128_f16, DeltaParams, (128, 5), prepare<f16, 128>(p))
+MOELOOM_KERNEL(prepare_128_bf16, DeltaParams, (128, 5), prepare<bf16, 128>(p))
 
 }  // namespace moeloom

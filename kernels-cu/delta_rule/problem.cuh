@@ -53,11 +53,12 @@ __device__ __forceinline__ float inverse_norm(float squares) { return rsqrtf(squ
 struct StateSlice {
   uint32_t sequence, head, first_row;
 
-  __device__ __forceinline__ StateSlice(const DeltaParams& p, uint32_t rows) {
+  __device__ __forceinline__ StateSlice(const DeltaParams& p, uint32_t rows,
+                                        uint32_t block = blockIdx.x) {
     const uint32_t slices = (p.value_width - 1) / rows + 1;
-    first_row = blockIdx.x % slices * rows;
-    head = blockIdx.x / slices % p.value_heads;
-    sequence = blockIdx.x / slices / p.value_heads;
+    first_row = block % slices * rows;
+    head = block / slices % p.value_heads;
+    sequence = block / slices / p.value_heads;
   }
 };
 

@@ -23,8 +23,11 @@ constexpr int kChunkBlocks = kChunk / 16;
 struct Triangle {
   uint4 blocks[kChunkBlocks * (kChunkBlocks + 1) / 2][32];
 
-  __device__ __forceinline__ void store(int row, int column, const uint32_t (&right)[4]) {
-    blocks[row * (row + 1) / 2 + column][lane_index()] = {right[0], right[1], right[2], right[3]};
+  template <typename T>
+  __device__ __forceinline__ void store(int row, int column, const SumBlock& block) {
+    uint32_t left[4];
+    block.round_into<T>(left);
+    blocks[row * (row + 1) / 2 + column][lane_index()] = {left[0], left[2], left[1], left[3]};
   }
 
   __device__ __forceinline__ void load(int row, int column, uint32_t (&right)[4]) const {

@@ -1,5 +1,6 @@
 // The gated delta rule one token at a time, in f32. The rows of a state are independent, and each
 // stays in the registers of kLanes lanes, which take every kLanes-th group of four columns.
+#include "../common/operands.cuh"
 #include "../common/warp.cuh"
 #include "problem.cuh"
 
@@ -47,6 +48,16 @@ struct RowShare {
   }
 };
 
+// In a large batch, the resident blocks alone keep too few loads in flight to fill the memory bus.
+// So each block asks for the rows of one that starts a little later.
+__device__ __forceinline__ void prefetch_later_state(const DeltaParams& p, uint32_t rows) {
+  constexpr uint32_t kBlocksAhead = 768;
+  if (blockIdx.x + kBlocksAhead >= gridDim.x) return;
+  const StateSlice later(p, rows, blockIdx.x + kBlocksAhead);
+  prefetch_range(p.state_row(later.sequence, later.head, later.first_row),
+                 min(rows, p.value_width - later.first_row) * p.key_width * sizeof(float));
+}
+
 template <typename T, int kLanes, int kGroups, bool kAligned>
 __device__ __forceinline__ void recurrent(const DeltaParams& p) {
   struct Token {
@@ -71,6 +82,7 @@ __device__ __forceinline__ void recurrent(const DeltaParams& p) {
   };
 
   wait_for_inputs();
+  if (kAligned && threadIdx.x == 0) prefetch_later_state(p, kThreads / kLanes);
   RowShare<float, kLanes, kGroups> state;
   state.template load<kAligned>(saved, state_width);
   const uint32_t begin = p.sequences.start(slice.sequence);
