@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../routing/weights.cuh"
+#include "quick_select.cuh"
 
 namespace moeloom {
 
@@ -33,6 +34,7 @@ struct FewTokensParams {
   uint32_t input_rows;  // the most slots in a job: 1 to 4
 
   uint32_t* stamps;
+  uint32_t delay;
 };
 
 // One pass over an expert's weights, for some of the slots that chose it.
@@ -55,16 +57,21 @@ struct JobList {
   uint32_t count;
 
   // The whole block calls it, with at least kMaxSlots threads. `weights` is filled if asked for.
+  // `spare` is shared memory that is free meanwhile.
   template <bool kWeighted>
-  __device__ __forceinline__ void build(const FewTokensParams& p) {
+  __device__ __forceinline__ void build(const FewTokensParams& p, void* spare) {
+    SelectScratch* scratch = static_cast<SelectScratch*>(spare);
     const uint32_t slots = p.token_count * p.top_k, slot = threadIdx.x;
     // The experts that one token ranks are distinct, so each of its slots is a job.
     const bool distinct = p.logits && p.token_count == 1;
     if (p.logits) {
       for (uint32_t token = slot / 32; token < p.token_count; token += blockDim.x / 32) {
         const float* logits = p.logits + token * p.logits_stride;
-        const WarpRouting routing = route_softmax([=](uint32_t id) { return __ldcg(logits + id); },
-                                                  p.experts, p.top_k, p.renormalize);
+        const auto logit_of = [=](uint32_t id) { return __ldcg(logits + id); };
+        const TopK top = quick_top_k([=](uint32_t id) { return order_key(logit_of(id)); },
+                                     p.experts, p.top_k, scratch[slot / 32]);
+        const WarpRouting routing =
+            weigh_softmax(top, logit_of, p.experts, p.top_k, !kWeighted || p.renormalize);
 #pragma unroll
         for (int i = 0; i < kChoicesPerLane; ++i) {
           if (!holds_choice(i, p.top_k)) continue;

@@ -24,7 +24,7 @@ __device__ __forceinline__ void swiglu_units(const FewTokensParams& p) {
   stamp(p, 0);
   wait_for_inputs();
   stamp(p, 1);
-  list.build<false>(p);
+  list.build<false>(p, shared);
   stamp(p, 2);
   // Neighbouring units go to different blocks, which spreads a short list over the whole card.
   const uint32_t per_job = p.width / 8;
@@ -76,7 +76,7 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
   __shared__ T products[kMaxSlots][16];
   stamp(p, 5);
   // The routing and the weights were complete before the predecessor let this kernel start.
-  list.build<true>(p);
+  list.build<true>(p, shared);
   const uint32_t feature = 16 * blockIdx.x, warps = blockDim.x / 32, lane = lane_index();
   const Units units = {threadIdx.x / 32, warps, list.count, 2 * p.width};
   auto weights = read_rows<16>(units, [&](uint32_t unit, uint32_t row) {
@@ -88,6 +88,7 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
   });
   const Ring<T, kDownStages> ring(shared, p.input_rows);
 
+  if (p.delay) __nanosleep(p.delay);
   for (uint32_t stage = 0; stage < kDownStages; ++stage) weights.load(ring.weights(stage));
 
   stamp(p, 6);

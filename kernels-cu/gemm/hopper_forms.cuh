@@ -24,8 +24,9 @@ struct HopperParams {
   uint32_t* counters;       // two sync words
   uint32_t gathered_pitch;  // bytes
 
-  uint32_t depths[2];  // a projection's length of sum in each of `m_maps`
-  uint32_t box_rows;   // of a projection's `n_map`
+  uint32_t depths[2];     // a projection's length of sum in each of `m_maps`
+  uint32_t box_rows;      // of a projection's `n_map`
+  uint32_t weight_lines;  // in a box of its `m_maps`
   uint32_t paired;
   uint32_t stages;
   uint32_t stage_bytes;
@@ -94,7 +95,9 @@ struct ProjectionForm {
     return steps_of(p.depths[0]) + steps_of(p.depths[1]);
   }
 
-  __device__ __forceinline__ static uint32_t skipped_slices(const Tile&) { return 0; }
+  __device__ __forceinline__ static uint32_t last_slices(const HopperParams&, const Tile&) {
+    return 4;
+  }
 
   __device__ __forceinline__ static uint32_t extent_n(const HopperParams&, const Tile& tile) {
     return tile.rows;
@@ -106,6 +109,7 @@ struct ProjectionForm {
   __device__ __forceinline__ static void load_tile(const HopperParams& p, const Tile& tile,
                                                    uint32_t rank, Acquire acquire) {
     constexpr bool kSharesWeights = kM == 256;
+    constexpr uint32_t kBoxesPerHalf = kA == Major::kDepth ? 1 : kM / 128;
     constexpr uint32_t kHalves = kPaired && kSharesWeights ? 1 : 2,
                        kTeam = kPaired && !kSharesWeights ? 2 : 1;
     const uint32_t rows = p.row_tokens ? 0 : (tile.rows + p.box_rows - 1) & -p.box_rows;
@@ -122,25 +126,31 @@ struct ProjectionForm {
         maps[i] = &p.m_maps[splits ? first_half + i : part];
         features[i] = tile.feature + (splits ? 0 : (first_half + i) * kM / 2);
       }
+      // TMA is slow to fill in what lies outside a tensor, so whole boxes there are left out.
+      const auto exists = [&](uint32_t half, uint32_t box) {
+        return tile.feature + (splits ? 0 : half * kM / 2) + 64 * box < p.tiling.features;
+      };
+      uint32_t bytes = rows * 128;
+#pragma unroll
+      for (uint32_t i = 0; i < 2 * kBoxesPerHalf; ++i)
+        bytes += exists(i / kBoxesPerHalf, i % kBoxesPerHalf) * p.weight_lines * 128;
       const int32_t group = tile.group, depths = p.depths[part], before = part * p.depths[0];
 #pragma unroll 1
       for (int32_t depth = 0; depth < depths; depth += 64) {
         const StageLoader<kPaired> stage = acquire();
         if (!elect_lane()) continue;
-        stage.filled.arrive_expecting((kM + rows) * 128);
+        stage.filled.arrive_expecting(bytes);
 #pragma unroll
         for (uint32_t i = 0; i < kHalves; ++i) {
-          const uint32_t offset = (first_half + i) * kM * 64;
-          if constexpr (kA == Major::kDepth) {
-            stage.template load<kSharesWeights>(offset, {maps[i], depth, features[i], group},
-                                                weights);
-          } else {
 #pragma unroll
-            for (int32_t box = 0; box < kM / 128; ++box) {
-              stage.template load<kSharesWeights>(offset + box * kBoxBytes,
-                                                  {maps[i], features[i] + 64 * box, depth, group},
-                                                  weights);
-            }
+          for (int32_t box = 0; box < kBoxesPerHalf; ++box) {
+            const int32_t feature = features[i] + 64 * box;
+            if (feature >= p.tiling.features) continue;
+            stage.template load<kSharesWeights>((first_half + i) * kM * 64 + box * kBoxBytes,
+                                                kA == Major::kDepth
+                                                    ? Box{maps[i], depth, feature, group}
+                                                    : Box{maps[i], feature, depth, group},
+                                                weights);
           }
         }
 #pragma unroll 1
@@ -202,9 +212,9 @@ struct ProjectionForm {
 
 // leftᵀ · right over a group's rows. The operand that may be gathered is on the narrow M side.
 //
-// The ragged step comes first, with the group's rows at its end and zeros before them. The maps
-// have a second row coordinate of extent 64 for this: starting it below 0 makes TMA fill those rows
-// with zeros, and not with another group's values, which could be NaN.
+// Another group's rows could be NaN, so none may be multiplied, even by zero. The rows are padded
+// at the front instead, and the last step stops where they end. The maps have a second row
+// coordinate of extent 64 for this: TMA fills in zeros where it starts below 0.
 template <bool kRightOnM>
 struct GradientForm {
   static constexpr int kM = 128, kMaxN = 256, kStepN = 64, kMinN = 64;
@@ -222,17 +232,19 @@ struct GradientForm {
     return tile;
   }
 
-  // An empty group takes one step of zeros.
-  __device__ __forceinline__ static uint32_t steps(const HopperParams&, const Tile& tile) {
-    return max(1, (tile.group_rows + 63) / 64);
+  // Zeros that bring a group to whole slices of 16 rows, or to whole steps if its last box would
+  // otherwise pass the end of the tensor. TMA is slow to fill them in, hence as few as possible.
+  __device__ __forceinline__ static uint32_t padding(const HopperParams& p, const Tile& tile) {
+    const uint32_t unit = tile.group_first + tile.group_rows + 48 > p.tiling.packed_rows ? 64 : 16;
+    return tile.group_rows ? -tile.group_rows & (unit - 1) : unit;
   }
 
-  __device__ __forceinline__ static uint32_t padding(const Tile& tile) {
-    return tile.group_rows ? -tile.group_rows % 64 : 64;
+  __device__ __forceinline__ static uint32_t steps(const HopperParams& p, const Tile& tile) {
+    return (tile.group_rows + padding(p, tile) + 63) / 64;
   }
 
-  __device__ __forceinline__ static uint32_t skipped_slices(const Tile& tile) {
-    return min(padding(tile) / 16, 3);
+  __device__ __forceinline__ static uint32_t last_slices(const HopperParams& p, const Tile& tile) {
+    return (tile.group_rows + padding(p, tile) - 1) / 16 % 4 + 1;
   }
 
   __device__ __forceinline__ static uint32_t extent_n(const HopperParams& p, const Tile& tile) {
@@ -248,7 +260,7 @@ struct GradientForm {
     const uint32_t m_boxes = p.row_tokens ? 0 : kM / kBoxSide,
                    n_boxes = (extent_n(p, tile) + 63) / 64;
     const uint64_t policy = cache_policy(Keep::kNormal);
-    int32_t start = -int32_t(padding(tile)), row = tile.group_first;
+    int32_t start = -int32_t(padding(p, tile)), row = tile.group_first;
 #pragma unroll 1
     for (uint32_t left = steps(p, tile); left; --left, row += 64 + start, start = 0) {
       const StageLoader<kPaired> stage = acquire();
@@ -281,9 +293,10 @@ struct GradientForm {
    public:
     __device__ __forceinline__ Gather(const HopperParams& p, const Tile& tile, uint32_t thread)
         : thread_(thread),
-          padding_(padding(tile)),
+          padding_(padding(p, tile)),
           next_row_(thread / 32 * 32 + thread / 8 % 4 + thread % 8 * 4 - padding_),
           rows_(tile.group_rows),
+          left_(rows_ + padding_),
           row_tokens_(p.row_tokens + tile.group_first) {
       const uint32_t column = (kRightOnM ? tile.feature : tile.row) + thread % 8 * 8;
       columns_ = int32_t((kRightOnM ? p.tiling.features : p.tiling.gradient_rows) - column);
@@ -315,10 +328,11 @@ struct GradientForm {
         for (int box = 0; box < 2; ++box) {
           copy_chunk_async(targets[pass % 2] + pass / 2 * 1024 + box * kBoxBytes,
                            sources_[pass] + 128 * box,
-                           first + 4 * pass >= padding_ && 64 * box < columns_);
+                           first + 4 * pass >= padding_ && 64 * box < columns_,
+                           int32_t(first + 4 * pass) < left_);
         }
       }
-      padding_ = 0;
+      padding_ = 0, left_ -= 64;
     }
 
    private:
@@ -331,6 +345,7 @@ struct GradientForm {
     }
 
     uint32_t thread_, padding_, next_row_, rows_;
+    int32_t left_;     // padded rows from this step on
     int32_t columns_;  // left from this thread's first
     const uint32_t* row_tokens_;
     const char *column_, *sources_[kPasses];

@@ -224,7 +224,7 @@ class HopperBlock {
     constexpr auto width = [](int option) { return option ? option * Form::kStepN : Form::kMinN; };
     constexpr int kMiddle = (kLow + kHigh) / 2;
     if constexpr (width(kLow) == width(kHigh)) {
-      multiply<width(kLow)>(sums, Form::steps(p_, tile), Form::skipped_slices(tile), ring);
+      multiply<width(kLow)>(sums, Form::steps(p_, tile), Form::last_slices(p_, tile), ring);
     } else if (Form::extent_n(p_, tile) <= width(kMiddle)) {
       multiply_in_range<kLow, kMiddle>(sums, tile, ring);
     } else {
@@ -245,7 +245,7 @@ class HopperBlock {
 
   // The main loop. The sum runs in order, so a row's bits do not depend on its tile.
   template <int kN>
-  __device__ __forceinline__ void multiply(Sums& sums, uint32_t steps, uint32_t skipped,
+  __device__ __forceinline__ void multiply(Sums& sums, uint32_t steps, uint32_t last_slices,
                                            RingCursor& ring) {
     uint32_t previous = 0;
 #pragma unroll 1
@@ -253,11 +253,11 @@ class HopperBlock {
       const uint64_t a = operand_descriptor(stage(ring.slot) + sums.group * kBlocksM * kBoxBytes);
       const uint64_t b = operand_descriptor(stage(ring.slot) + Form::kM * 128);
       barrier(control_.filled[ring.slot]).wait(ring.parity);
-      if (Form::kIsGradient && step == 0) {
+      if (Form::kIsGradient && step + 1 == steps) {
 #pragma unroll 1
-        for (uint32_t slice = skipped; slice < 4; ++slice) {
+        for (uint32_t slice = 0; slice < last_slices; ++slice) {
           begin_wgmma();
-          multiply_slice<kN>(sums, a, b, slice, slice > skipped);
+          multiply_slice<kN>(sums, a, b, slice, step || slice);
           commit_wgmma();
         }
       } else {

@@ -48,6 +48,7 @@ struct Params {
     input_rows: u32,
 
     stamps: u64,
+    delay: u32,
 }
 
 /// Whether every row is dense and made of whole, aligned 16-byte chunks.
@@ -74,11 +75,15 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         Routing::Softmax { logits, renormalize, .. } => (Some(logits), renormalize, None),
         Routing::Given { ids, weights } => (None, false, Some((ids, weights))),
     };
+    // An expert with more slots than one job holds is read again, which must be rare and cheap.
+    let rarely_repeats =
+        slots <= 2 * experts && (slots <= experts || hidden.saturating_mul(width) <= 1 << 22);
     let applies = gpu.tuning.gemm_path == GemmPath::Auto
         && dtype.size() == 2
         && experts > 0
         && (1..=knob("FEW", MAX_TOKENS)).contains(&tokens)
         && slots <= MAX_SLOTS
+        && (tokens <= SLOTS_PER_JOB || rarely_repeats)
         && [job.tokens, job.gate, job.up, job.down].into_iter().all(has_aligned_rows);
     if !applies {
         return Ok(false);
@@ -107,6 +112,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         renormalize: renormalize.into(),
         input_rows: input_rows as u32,
 
+        delay: knob("DELAY", 0) as u32,
         stamps: knob("STAMPS", 0) as u64,
     };
 

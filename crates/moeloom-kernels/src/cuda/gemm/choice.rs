@@ -168,7 +168,7 @@ fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> Hop
         _ if is_large => (256, FUSED_ROWS),
         // Few rows stream the weights, and shorter tiles leave room for more stages of them.
         _ if product.groups.count > 1 => (128, (2 * mean_rows).clamp(32, FUSED_ROWS)),
-        _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors).max(32)),
+        _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors).max(64)),
     };
     let (features, rows) = (knob("F", features), knob("ROWS", rows));
     let features = if kind.writes_f32() { 128 } else { features };

@@ -35,6 +35,7 @@ struct Params {
 
     depths: [u32; 2],
     box_rows: u32,
+    weight_lines: u32,
     paired: u32,
     stages: u32,
     stage_bytes: u32,
@@ -96,6 +97,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
     let team = if tile.paired { 2 } else { 1 };
     // A pair doubles the side of the tile that it does not share.
     let (mut name, mut team_tile) = (String::new(), [tile.rows, team * tile.features]);
+    let mut weight_lines = BOX;
     let (m_maps, n_map, gathered, depths) = match product.form {
         Form::Projection { input, weights, transposed, depths } => {
             let (form, most) =
@@ -104,10 +106,13 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
             if tile.features == 256 {
                 team_tile = [team * tile.rows, tile.features];
             }
-            let lines = if transposed { BOX } else { tile.features / 2 };
-            let first = boxes(gpu, dtype, weights[0], lines)?;
+            if !transposed {
+                weight_lines = (tile.features / 2).min(product.features);
+            }
+            let first = boxes(gpu, dtype, weights[0], weight_lines)?;
             let has_second = depths[1] > 0 || product.output.kind == Epilogue::SwiGlu;
-            let second = if has_second { boxes(gpu, dtype, weights[1], lines)? } else { first };
+            let second =
+                if has_second { boxes(gpu, dtype, weights[1], weight_lines)? } else { first };
             (
                 [first, second],
                 unless_gathered(&|| boxes(gpu, dtype, input, tile.box_rows))?,
@@ -155,6 +160,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
 
         depths: depths.map(|depth| depth as u32),
         box_rows: tile.box_rows as u32,
+        weight_lines: weight_lines as u32,
         paired: tile.paired.into(),
         stages: stages as u32,
         stage_bytes: stage_bytes as u32,
