@@ -66,7 +66,7 @@ impl MoeTape {
 
     /// The requested gradients. One that is frozen or accumulated is `None`.
     ///
-    /// Every buffer is checked before any is added to.
+    /// The shape, dtype and device of every buffer are checked before any is added to.
     pub fn backward_with(
         &self,
         grad: &Tensor,

@@ -53,7 +53,7 @@ impl<'a> Token<'a> {
         let (k, k_tail) = self.k.as_chunks::<LANES>();
         let (q, q_tail) = self.q[..self.k.len()].as_chunks::<LANES>();
         let mut rest = state;
-        let mut rows: [_; N] = std::array::from_fn(|_| {
+        let rows: [_; N] = std::array::from_fn(|_| {
             rest.split_off_mut(..self.k.len()).expect("a whole row").as_chunks_mut::<LANES>()
         });
         let mut sums = [[f32x16::splat(simd, 0.0); 2]; N];
