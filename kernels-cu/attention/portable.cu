@@ -126,15 +126,13 @@ __device__ __forceinline__ void prefill(const AttentionParams& p) {
   }
 }
 
-// Each thread asks for one key and its value while the previous kernel may still be running. The
-// length that it reads may be out of date, which costs only time.
+// Each thread asks for one key and its value.
 template <typename T>
-__device__ __forceinline__ void prefetch_first_keys(const AttentionParams& p) {
-  const RowTile guess(p, 16, 16, p.context());
-  const uint32_t key = guess.first_key + threadIdx.x;
-  if (key < guess.end_key) {
-    prefetch_range(p.k.at<T>(key, guess.kv_head), p.width * sizeof(T));
-    prefetch_range(p.v.at<T>(key, guess.kv_head), p.width * sizeof(T));
+__device__ __forceinline__ void prefetch_first_keys(const AttentionParams& p, const RowTile& tile) {
+  const uint32_t key = tile.first_key + threadIdx.x;
+  if (key < tile.end_key) {
+    prefetch_range(p.k.at<T>(key, tile.kv_head), p.width * sizeof(T));
+    prefetch_range(p.v.at<T>(key, tile.kv_head), p.width * sizeof(T));
   }
 }
 
@@ -149,22 +147,32 @@ __device__ __forceinline__ void decode(const AttentionParams& p) {
   const uint32_t warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const Tile<kWidth> q = {shared_address(memory)};
   const uint32_t stages = q.address + kQueryBytes + warp * kWarpBytes;
-  prefetch_first_keys<T>(p);
+  const uint32_t stride = 16 * warps;
+  // The length is read while the previous kernel may still be running, and loads start on that
+  // guess. They are repeated if it proves out of date.
+  RowTile tile(p, 16, 16, p.context());
+  prefetch_first_keys<T>(p, tile);
   wait_for_inputs();
-  const RowTile tile(p, 16, 16, p.context());
-  const uint32_t first_key = tile.first_key + 16 * warp, stride = 16 * warps;
+  const uint32_t context = p.context();
 #pragma unroll 1
-  for (uint32_t stage = 0; stage < kStages; ++stage) {
-    Stage(stages, stage).template fill<32>(p, tile, first_key + stage * stride);
-    if (stage == 0) {
-      if (warp == 0) fill_queries<T, 16, 32>(p, tile, q, 0);
-      commit_copies();
+  while (true) {
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < kStages; ++stage) {
+      Stage(stages, stage).template fill<32>(p, tile, tile.first_key + 16 * warp + stage * stride);
+      if (stage == 0) {
+        if (warp == 0) fill_queries<T, 16, 32>(p, tile, q, 0);
+        commit_copies();
+      }
     }
+    if (tile.context == context) break;
+    wait_for_copies<0>();
+    tile = RowTile(p, 16, 16, context);
   }
   WarpRows<T, kWidth> rows(p, tile, 0);
   wait_for_copies<kStages - 1>();
   __syncthreads();
-  for (uint32_t key = first_key, step = 0; key < tile.end_key; key += stride, ++step) {
+  for (uint32_t key = tile.first_key + 16 * warp, step = 0; key < tile.end_key;
+       key += stride, ++step) {
     const Stage stage(stages, step % kStages);
     rows.template attend<1>(q, stage.k, stage.v, key, p.scale);
     __syncwarp();

@@ -68,6 +68,10 @@ __device__ __forceinline__ uint32_t padded_experts(const SortParams& p) {
   return (p.experts + 3) & ~3u;
 }
 
+__device__ __forceinline__ void mark_padding(const SortParams& p, uint64_t row) {
+  p.row_slots[row] = p.row_tokens[row] = p.row_experts[row] = kNoRow;
+}
+
 // Dynamic shared memory: one word for each padded expert.
 extern "C" __global__ void __launch_bounds__(512) count_slots(const SortParams p) {
   extern __shared__ uint32_t shared[];
@@ -75,6 +79,10 @@ extern "C" __global__ void __launch_bounds__(512) count_slots(const SortParams p
   __syncthreads();
   wait_for_inputs();
   count_run(p, shared);
+  // Writing the rows whole brings them into L2, where place_slots's scattered writes are cheap.
+  const Run run(p);
+#pragma unroll 1
+  for (uint64_t row = run.begin + lane_index(); row < run.end; row += 32) mark_padding(p, row);
   __syncthreads();
 #pragma unroll 1
   for (uint32_t expert = threadIdx.x; expert < padded_experts(p); expert += blockDim.x) {
@@ -211,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) place_slots(const SortParam
     if (slot < p.slots) {
       p.slot_rows[slot] = row;
       // There are as many rows as slots, so the same threads cover the padding rows.
-      if (slot >= rows) p.row_slots[slot] = p.row_tokens[slot] = p.row_experts[slot] = kNoRow;
+      if (slot >= rows) mark_padding(p, slot);
     }
   }
 }

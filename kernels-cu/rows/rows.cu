@@ -1,5 +1,6 @@
 // Moving rows between token order and packed order. Work is laid out by token, so that a token's
 // row crosses the memory bus once for all of its slots.
+#include "../common/async_copy.cuh"
 #include "../common/launch.cuh"
 #include "../common/warp.cuh"
 #include "slot_sum.cuh"
@@ -41,12 +42,13 @@ __device__ __forceinline__ void with_vector(const RowsParams& p, Body body) {
 }
 
 // Calls body(zero, token, column) with one thread for each vector of each token.
-template <typename T, typename Body>
+template <typename T, bool kReadsTokens = false, typename Body>
 __device__ __forceinline__ void for_token_vector(const RowsParams& p, Body body) {
   with_vector<T>(p, [&]<int N>(Vector<T, N> zero) {
     const uint32_t vectors = p.width / N;
     const uint64_t token = grid_thread_index() / vectors;
     const uint32_t column = (grid_thread_index() - token * vectors) * N;
+    if (kReadsTokens && token < p.tokens) prefetch_to_l2(p.by_token.at<T>(token, column));
     wait_for_inputs();
     if (token < p.tokens) body(zero, token, column);
   });
@@ -54,7 +56,7 @@ __device__ __forceinline__ void for_token_vector(const RowsParams& p, Body body)
 
 template <typename T>
 __device__ __forceinline__ void gather(const RowsParams& p) {
-  for_token_vector<T>(p, [&]<typename V>(V zero, uint64_t token, uint32_t column) {
+  for_token_vector<T, true>(p, [&]<typename V>(V zero, uint64_t token, uint32_t column) {
     constexpr int kBatch = 8;
     const V values = V::load(p.by_token.at<T>(token, column));
     const uint32_t real_rows = *p.real_rows;

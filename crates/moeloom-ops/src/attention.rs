@@ -16,7 +16,7 @@ pub struct KeyValues<'a> {
     /// `[S,Hkv,d]`.
     pub values: &'a Tensor,
     /// One i32 or u32: how many of the S positions are filled, the queries' own included. `None`
-    /// means all. Later positions are never read.
+    /// means all. Later positions may hold anything.
     ///
     /// It is read on the device, so one graph serves every decoding step. A length over S counts
     /// as S, and a query that it leaves with no position gives zeros.

@@ -14,7 +14,7 @@ static IMAGE: Image = image!("packing/sort");
 const SHARED_WORDS: usize = 24 * 1024;
 /// Every block reads all blocks' counts, so their number is kept small.
 const MAX_COUNTS: usize = 64 * 1024;
-const MAX_BLOCKS: usize = 64;
+const MAX_BLOCKS: usize = 128;
 /// Up to this many slots, counting them all in every block is faster than a second launch.
 const MOST_RECOUNTED: usize = 8192;
 
