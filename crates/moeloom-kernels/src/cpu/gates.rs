@@ -6,10 +6,13 @@ use super::{
     Isa,
     lines::{Input, Output, Source},
     math::{sigmoid, softplus},
-    parallel::for_each_row,
+    parallel::{for_each_range, for_each_row},
     vectorized,
 };
 use crate::gates::{DeltaControls, Gate};
+
+/// Enough values for several vectors to be in flight at once.
+const RUN: usize = 512;
 
 pub(crate) fn sigmoid_gate(
     tuning: Tuning,
@@ -22,20 +25,20 @@ pub(crate) fn sigmoid_gate(
     let (source, logits) = (Source::new(input, output)?, Input::new(logits)?);
     for_each_row([Output::new(output)?], 2 * width + 64, 2 * width, |row, [mut line], scratch| {
         let (values, spare) = scratch.split_at_mut(width);
-        source.load(isa, row, &mut line, values);
+        let values = source.widened(isa, row, &mut line, values);
         if let Gate::ByToken(_) = gate {
             let opening = sigmoid(logits.line([row / heads], 0).widened(isa, &mut spare[..1])[0]);
-            vectorized!(isa, values.iter_mut().for_each(|value| *value *= opening));
+            line.store_each(isa, values, values, |value, _| value * opening);
         } else {
             let logits = logits.row(row).widened(isa, spare);
-            vectorized!(
+            line.store_each(
                 isa,
-                for (value, &logit) in values.iter_mut().zip(logits) {
-                    *value *= sigmoid(logit);
-                }
+                values,
+                logits,
+                #[inline(always)]
+                |value, logit| value * sigmoid(logit),
             );
         }
-        line.store(isa, values);
     });
     Ok(())
 }
@@ -44,20 +47,37 @@ pub(crate) fn delta_controls(tuning: Tuning, job: DeltaControls<'_>) -> Result<(
     let (isa, heads) = (Isa::new(tuning), job.a.shape()[1]);
     let (a, b) = (Input::new(job.a)?, Input::new(job.b)?);
     let parameters = [Input::new(job.ssm_a)?, Input::new(job.dt_bias)?];
-    let [ssm_a, dt_bias] = parameters.each_ref().map(|parameter| parameter.row_values(isa, 0));
-    let outputs = [Output::new(job.log_decay)?, Output::new(job.beta)?];
-    for_each_row(outputs, 8 * heads + 128, 0, |token, [mut log_decay, mut beta], _| {
-        let (log_decay, beta) = (log_decay.as_slice::<f32>(), beta.as_slice::<f32>());
-        a.row(token).load(isa, log_decay);
-        b.row(token).load(isa, beta);
-        vectorized!(isa, {
-            for ((value, ssm_a), dt_bias) in log_decay.iter_mut().zip(&ssm_a).zip(&dt_bias) {
-                *value = ssm_a * softplus(*value + dt_bias);
+    let (log_decay, beta) = (Output::new(job.log_decay)?, Output::new(job.beta)?);
+    // A token has few heads, so several tokens are worked on as one run.
+    let batch = RUN.div_ceil(heads.max(1)).min(beta.rows()).max(1);
+    let [ssm_a, dt_bias] =
+        parameters.each_ref().map(|parameter| parameter.row_values(isa, 0).repeat(batch));
+    for_each_range(beta.rows(), 16 * heads + 128, &|tokens| {
+        let mut run = vec![0.0; batch * heads];
+        for first in tokens.clone().step_by(batch) {
+            let run = &mut run[..batch.min(tokens.end - first) * heads];
+            for (input, output, is_decay) in [(&a, &log_decay, true), (&b, &beta, false)] {
+                (first..)
+                    .zip(run.chunks_mut(heads))
+                    .for_each(|(token, values)| input.row(token).load(isa, values));
+                vectorized!(
+                    isa,
+                    if is_decay {
+                        for ((value, ssm_a), dt_bias) in run.iter_mut().zip(&ssm_a).zip(&dt_bias) {
+                            *value = ssm_a * softplus(*value + dt_bias);
+                        }
+                    } else {
+                        for value in run.iter_mut() {
+                            *value = sigmoid(*value);
+                        }
+                    }
+                );
+                for (token, values) in (first..).zip(run.chunks(heads)) {
+                    // SAFETY: each token is visited once.
+                    unsafe { output.part(token, 0, heads) }.as_slice().copy_from_slice(values);
+                }
             }
-            for value in beta.iter_mut() {
-                *value = sigmoid(*value);
-            }
-        })
+        }
     });
     Ok(())
 }

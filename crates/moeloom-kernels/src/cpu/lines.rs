@@ -156,12 +156,19 @@ impl<'a> Source<'a> {
         Ok(Self(if is_same_view(input, output) { None } else { Some(Input::new(input)?) }))
     }
 
-    /// Fills `values` from a row, given that row of the output.
-    pub(crate) fn load(&self, isa: Isa, row: usize, output: &mut LineMut<'_>, values: &mut [f32]) {
-        match &self.0 {
-            Some(input) => input.row(row).load(isa, values),
-            None => output.load(isa, values),
-        }
+    /// Like [`Line::widened`] on a row, given that row of the output.
+    pub(crate) fn widened<'b>(
+        &'b self,
+        isa: Isa,
+        row: usize,
+        output: &mut LineMut<'_>,
+        values: &'b mut [f32],
+    ) -> &'b [f32] {
+        let Some(input) = &self.0 else {
+            output.load(isa, values);
+            return values;
+        };
+        input.row(row).widened(isa, values)
     }
 }
 
@@ -194,6 +201,23 @@ impl LineMut<'_> {
                 // SAFETY: the element belongs to this line, and has the type of these bits.
                 unsafe { self.element(index).cast::<<F as Format>::Bits>().write(F::narrow(value)) };
             }
+        })
+    }
+
+    /// Rounds `value(a, b)` of each pair into a dense line. The arithmetic hides the wait for the line's memory.
+    #[inline]
+    pub(crate) fn store_each(
+        &mut self,
+        isa: Isa,
+        a: &[f32],
+        b: &[f32],
+        value: impl Fn(f32, f32) -> f32,
+    ) {
+        with_format!(self.dtype, F => {
+            let line = self.dense::<<F as Format>::Bits>();
+            vectorized!(isa, for ((bits, &a), &b) in line.iter_mut().zip(a).zip(b) {
+                *bits = F::narrow(value(a, b));
+            })
         })
     }
 

@@ -18,62 +18,54 @@ pub(crate) fn norm(tuning: Tuning, job: Norm<'_>) -> Result<()> {
     let weight = Input::new(job.weight)?;
     let mut widened = vec![0.0; width];
     let weight = weight.row(0).widened(isa, &mut widened);
-    let normalize = |values: &mut [f32]| {
+    let scale_of = |values: &[f32]| {
         let squares = match job.kind {
             NormKind::Exact { .. } => exact_dot::<f32>(isa, values, values),
             NormKind::Head { .. } => vectorized!(isa, dot(values, values)),
         };
-        let scale = (squares / width as f32 + job.eps).sqrt().recip();
-        vectorized!(
-            isa,
-            for (value, weight) in values.iter_mut().zip(weight) {
-                *value = *value * scale * weight;
-            }
-        )
+        (squares / width as f32 + job.eps).sqrt().recip()
+    };
+    let normalize = |values: &[f32], line: &mut LineMut<'_>| {
+        let scale = scale_of(values);
+        line.store_each(isa, values, weight, |value, weight| value * scale * weight);
     };
     let cost = 2 * width + 128;
 
-    if let NormKind::Exact { residual: Some(residual) } = job.kind {
-        let add = |sums: &mut [f32], residual: &mut LineMut<'_>, values: &mut [f32]| {
-            residual.load(isa, values);
-            vectorized!(isa, sums.iter_mut().zip(&*values).for_each(|(sum, value)| *sum += value));
-            residual.store(isa, sums);
-            residual.load(isa, sums);
-        };
-        for_each_row(
-            [output, Output::new(residual)?],
-            cost,
-            2 * width,
-            |row, [mut line, mut residual], scratch| {
-                let (values, spare) = scratch.split_at_mut(width);
-                source.load(isa, row, &mut line, values);
-                add(values, &mut residual, spare);
-                normalize(values);
-                line.store(isa, values);
-            },
-        );
-        return Ok(());
-    }
-
-    let gate = if let NormKind::Head { gate: Some(gate) } = job.kind {
-        Some(Input::new(gate)?)
-    } else {
-        None
-    };
-    for_each_row([output], cost, 2 * width, |row, [mut line], scratch| {
-        let (values, spare) = scratch.split_at_mut(width);
-        source.load(isa, row, &mut line, values);
-        normalize(values);
-        if let Some(gate) = &gate {
-            let gate = gate.row(row).widened(isa, spare);
-            vectorized!(
-                isa,
-                for (value, &gate) in values.iter_mut().zip(gate) {
-                    *value *= silu(gate);
-                }
-            )
+    match job.kind {
+        NormKind::Exact { residual: Some(residual) } => {
+            let outputs = [output, Output::new(residual)?];
+            for_each_row(outputs, cost, 2 * width, |row, [mut line, mut residual], scratch| {
+                let (values, sums) = scratch.split_at_mut(width);
+                residual.load(isa, sums);
+                residual.store_each(
+                    isa,
+                    sums,
+                    source.widened(isa, row, &mut line, values),
+                    |sum, value| sum + value,
+                );
+                residual.load(isa, sums);
+                normalize(sums, &mut line);
+            });
         }
-        line.store(isa, values);
-    });
+        NormKind::Head { gate: Some(gate) } => {
+            let gate = Input::new(gate)?;
+            for_each_row([output], cost, 2 * width, |row, [mut line], scratch| {
+                let (values, factors) = scratch.split_at_mut(width);
+                let values = source.widened(isa, row, &mut line, values);
+                let scale = scale_of(values);
+                gate.row(row).load(isa, factors);
+                vectorized!(
+                    isa,
+                    for (factor, weight) in factors.iter_mut().zip(weight) {
+                        *factor = weight * silu(*factor);
+                    }
+                );
+                line.store_each(isa, values, factors, |value, factor| value * scale * factor);
+            });
+        }
+        _ => for_each_row([output], cost, width, |row, [mut line], scratch| {
+            normalize(source.widened(isa, row, &mut line, scratch), &mut line);
+        }),
+    }
     Ok(())
 }
