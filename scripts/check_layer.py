@@ -24,7 +24,7 @@ LOGIT_SLACK = 1e-4
 
 
 def read_tensors(path: Path, prefix: str = "") -> Tensors:
-    """The tensors of a safetensors file whose names start with `prefix`, by the rest of the name."""
+    """The tensors of a safetensors file whose names start with `prefix`, by what follows it."""
     tensors = {}
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

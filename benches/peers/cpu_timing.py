@@ -13,7 +13,7 @@ SECONDS = 0.5
 
 
 def median_us(steps: Sequence[Step]) -> float:
-    """The median time of one step, over half a second and at least three passes over all of them."""
+    """The median time of one step, over half a second and at least three passes over them all."""
     times: list[float] = []
     while len(times) < 4 or sum(times[1:]) < SECONDS:
         start = time.perf_counter()

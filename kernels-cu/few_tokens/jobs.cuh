@@ -9,6 +9,11 @@ namespace moeloom {
 
 constexpr uint32_t kMaxSlots = 128;
 
+// Read through a shuffle, so that the compiler knows that branches on it keep the warp together.
+__device__ __forceinline__ uint32_t warp_index() {
+  return __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+}
+
 struct Weights {
   const char* data;
   uint64_t pitch;  // bytes
@@ -32,9 +37,6 @@ struct FewTokensParams {
   uint64_t output_stride;
   uint32_t token_count, hidden, width, experts, top_k, renormalize;
   uint32_t input_rows;  // the most slots in a job: 1 to 4
-
-  uint32_t* stamps;
-  uint32_t delay;
 };
 
 // One pass over an expert's weights, for some of the slots that chose it.
@@ -65,7 +67,8 @@ struct JobList {
     // The experts that one token ranks are distinct, so each of its slots is a job.
     const bool distinct = p.logits && p.token_count == 1;
     if (p.logits) {
-      for (uint32_t token = slot / 32; token < p.token_count; token += blockDim.x / 32) {
+#pragma unroll 1
+      for (uint32_t token = warp_index(); token < p.token_count; token += blockDim.x / 32) {
         const float* logits = p.logits + token * p.logits_stride;
         const auto logit_of = [=](uint32_t id) { return __ldcg(logits + id); };
         const TopK top = quick_top_k([=](uint32_t id) { return order_key(logit_of(id)); },
@@ -96,12 +99,14 @@ struct JobList {
     const uint32_t slot = threadIdx.x, warp = slot / 32, before_lane = (1u << lane_index()) - 1;
     Job job = {slot < slots ? ids[slot] : ~0u, 0, 0};
     uint32_t earlier = 0;
+#pragma unroll 1
     for (uint32_t word = 0; 32 * word < slots && job.expert < p.experts; ++word) {
       uint32_t same = 0;
 #pragma unroll
       for (int i = 0; i < 32; ++i) same |= uint32_t{ids[32 * word + i] == job.expert} << i;
       const uint32_t before = word < warp ? ~0u : word == warp ? before_lane : 0;
       earlier += __popc(same & before);
+#pragma unroll 1
       for (same &= ~before; same && job.count < p.input_rows; same &= same - 1) {
         job.slots |= (32 * word + __ffs(same) - 1) << 8 * job.count++;
       }

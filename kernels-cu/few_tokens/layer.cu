@@ -9,26 +9,15 @@ namespace moeloom {
 
 extern __shared__ __align__(128) char shared[];
 
-__device__ __forceinline__ void stamp(const FewTokensParams& p, int phase) {
-  uint32_t now;
-  if (p.stamps && threadIdx.x == 0) {
-    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
-    p.stamps[phase * 1024 + blockIdx.x] = now;
-  }
-}
-
 // A unit is 8 features of one job: 8 rows of gate, and the same 8 of up.
 template <typename T, int kSwiGluStages>
-__device__ __forceinline__ void swiglu_units(const FewTokensParams& p) {
+__device__ __forceinline__ void few_swiglu(const FewTokensParams& p) {
   __shared__ JobList list;
-  stamp(p, 0);
   wait_for_inputs();
-  stamp(p, 1);
   list.build<false>(p, shared);
-  stamp(p, 2);
   // Neighbouring units go to different blocks, which spreads a short list over the whole card.
   const uint32_t per_job = p.width / 8;
-  const Units units = {threadIdx.x / 32 * gridDim.x + blockIdx.x, blockDim.x / 32 * gridDim.x,
+  const Units units = {warp_index() * gridDim.x + blockIdx.x, blockDim.x / 32 * gridDim.x,
                        list.count * per_job, 2 * p.hidden};
   auto weights = read_rows<16>(units, [&](uint32_t unit, uint32_t row) {
     return (row < 8 ? p.gate : p.up)
@@ -44,8 +33,8 @@ __device__ __forceinline__ void swiglu_units(const FewTokensParams& p) {
     inputs.load(ring.inputs(stage));
     commit_copies();
   };
+#pragma unroll 1
   for (uint32_t stage = 0; stage < kSwiGluStages; ++stage) refill(stage);
-  stamp(p, 3);
   ring.multiply(units, refill, [&](uint32_t unit, const float (&sums)[4]) {
     const Job job = list.jobs[unit / per_job];
     T* column = reinterpret_cast<T*>(p.activations) + unit % per_job * 8 + lane_index() / 4;
@@ -58,13 +47,6 @@ __device__ __forceinline__ void swiglu_units(const FewTokensParams& p) {
         column[job.slot(index) * p.width] = from_float<T>(swiglu(gate, up).value);
     }
   });
-  stamp(p, 4);
-}
-
-// Four warps with deep rings suit a short list of units, and eight with shallow ones a long list.
-template <typename T>
-__device__ __forceinline__ void few_swiglu(const FewTokensParams& p) {
-  blockDim.x == 128 ? swiglu_units<T, 5>(p) : swiglu_units<T, 3>(p);
 }
 
 constexpr int kDownStages = 3;
@@ -74,11 +56,10 @@ template <typename T>
 __device__ __forceinline__ void few_down(const FewTokensParams& p) {
   __shared__ JobList list;
   __shared__ T products[kMaxSlots][16];
-  stamp(p, 5);
   // The routing and the weights were complete before the predecessor let this kernel start.
   list.build<true>(p, shared);
   const uint32_t feature = 16 * blockIdx.x, warps = blockDim.x / 32, lane = lane_index();
-  const Units units = {threadIdx.x / 32, warps, list.count, 2 * p.width};
+  const Units units = {warp_index(), warps, list.count, 2 * p.width};
   auto weights = read_rows<16>(units, [&](uint32_t unit, uint32_t row) {
     return p.down.row(list.jobs[unit].expert, min(feature + row, p.hidden - 1));
   });
@@ -88,16 +69,15 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
   });
   const Ring<T, kDownStages> ring(shared, p.input_rows);
 
-  if (p.delay) __nanosleep(p.delay);
+#pragma unroll 1
   for (uint32_t stage = 0; stage < kDownStages; ++stage) weights.load(ring.weights(stage));
 
-  stamp(p, 6);
   wait_for_inputs();
-  stamp(p, 7);
   const auto load_inputs = [&](uint32_t stage) {
     inputs.load(ring.inputs(stage));
     commit_copies();
   };
+#pragma unroll 1
   for (uint32_t stage = 0; stage < kDownStages; ++stage) load_inputs(stage);
   const auto refill = [&](uint32_t stage) {
     weights.load(ring.weights(stage));
@@ -113,9 +93,9 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
     }
   });
   __syncthreads();
-  stamp(p, 8);
 
   const uint32_t column = threadIdx.x % 16;
+#pragma unroll 1
   for (uint32_t token = threadIdx.x / 16; token < p.token_count && feature + column < p.hidden;
        token += 2 * warps) {
     SlotSum<T, 1> sum;
@@ -126,10 +106,21 @@ __device__ __forceinline__ void few_down(const FewTokensParams& p) {
     }
     sum.rounded().store(static_cast<T*>(p.output) + token * p.output_stride + feature + column);
   }
-  stamp(p, 9);
 }
 
-MOELOOM_HALF_KERNELS(few_swiglu, FewTokensParams, 256, 2)
+// Four warps with deep rings suit one token's units, and eight with shallow ones a longer list.
+template <typename T>
+__device__ __forceinline__ void few_swiglu_4(const FewTokensParams& p) {
+  few_swiglu<T, 5>(p);
+}
+
+template <typename T>
+__device__ __forceinline__ void few_swiglu_8(const FewTokensParams& p) {
+  few_swiglu<T, 3>(p);
+}
+
+MOELOOM_HALF_KERNELS(few_swiglu_4, FewTokensParams, 128, 2)
+MOELOOM_HALF_KERNELS(few_swiglu_8, FewTokensParams, 256, 2)
 MOELOOM_HALF_KERNELS(few_down, FewTokensParams, 256, 2)
 
 }  // namespace moeloom

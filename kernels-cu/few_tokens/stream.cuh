@@ -91,8 +91,10 @@ class Ring {
   __device__ __forceinline__ void multiply(Units units, Refill refill, Finish finish) const {
     const uint32_t lane = lane_index(), input = min(lane % 8, input_rows_ - 1);
     uint32_t stage = 0;
+#pragma unroll 1
     for (uint32_t unit = units.first; unit < units.end; unit += units.stride) {
       float sums[4] = {};
+#pragma unroll 1
       for (uint32_t done = 0; done < units.row_bytes; done += kStepBytes) {
         wait_for_copies<kStages - 1>();
         __syncwarp();

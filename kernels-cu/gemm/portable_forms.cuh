@@ -172,6 +172,9 @@ class PortableGradient {
 
   __device__ __forceinline__ PortableGradient(const PortableParams& p, const Tile& tile)
       : p_(p), tile_(tile) {
+    rows.aim(p.rows.data, p.rows.pitch, tile.row, rows.element(), tile.rows, 0);
+    features.aim(p.features[0].data, p.features[0].pitch, tile.feature, rows.element(),
+                 p.tiling.features - tile.feature, 0);
     look_up(0);
   }
 
@@ -187,9 +190,7 @@ class PortableGradient {
       rows.indices[pass] = gathers && !p_.gathers_right ? tokens_[pass] : row;
       features.indices[pass] = gathers && p_.gathers_right ? tokens_[pass] : row;
     }
-    rows.aim(p_.rows.data, p_.rows.pitch, tile_.row, rows.element(), tile_.rows, left(step));
-    features.aim(p_.features[0].data, p_.features[0].pitch, tile_.feature, rows.element(),
-                 p_.tiling.features - tile_.feature, left(step));
+    rows.lines[0] = rows.lines[1] = features.lines[0] = features.lines[1] = left(step);
     look_up(step + 1);
   }
 

@@ -5,7 +5,7 @@ use moeloom_core::{
     cuda::{Access, Image, Launch},
 };
 
-use super::{Gpu, gemm::knob};
+use super::Gpu;
 use crate::few_tokens::{FewTokens, Routing, Sizes};
 
 static IMAGE: Image = image!("few_tokens/layer");
@@ -46,9 +46,6 @@ struct Params {
     top_k: u32,
     renormalize: u32,
     input_rows: u32,
-
-    stamps: u64,
-    delay: u32,
 }
 
 /// Whether every row is dense and made of whole, aligned 16-byte chunks.
@@ -81,7 +78,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
     let applies = gpu.tuning.gemm_path == GemmPath::Auto
         && dtype.size() == 2
         && experts > 0
-        && (1..=knob("FEW", MAX_TOKENS)).contains(&tokens)
+        && (1..=MAX_TOKENS).contains(&tokens)
         && slots <= MAX_SLOTS
         && (tokens <= SLOTS_PER_JOB || rarely_repeats)
         && [job.tokens, job.gate, job.up, job.down].into_iter().all(has_aligned_rows);
@@ -89,7 +86,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         return Ok(false);
     }
 
-    let input_rows = tokens.min(knob("SPJ", SLOTS_PER_JOB));
+    let input_rows = tokens.min(SLOTS_PER_JOB);
     let access = &mut Access::new(gpu.cuda);
     let params = Params {
         gate: read_weights(access, job.gate)?,
@@ -111,23 +108,15 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         top_k: top_k as u32,
         renormalize: renormalize.into(),
         input_rows: input_rows as u32,
-
-        delay: knob("DELAY", 0) as u32,
-        stamps: knob("STAMPS", 0) as u64,
     };
 
     let stage_bytes = (16 + input_rows) * 256;
     let most_jobs = slots.min((slots + experts * (input_rows - 1)) / input_rows);
     let down_fits = (gpu.properties().shared_memory - RESERVED_BYTES) / (3 * stage_bytes);
     let down_warps = most_jobs.min(down_fits).clamp(MAX_SLOTS / 32, 8);
-    let warps = knob("WARPS", if tokens > 1 { 8 } else { 4 });
+    let (swiglu, warps, stages) = if tokens > 1 { ("swiglu_8", 8, 3) } else { ("swiglu_4", 4, 5) };
     let launches = [
-        (
-            "swiglu",
-            (most_jobs * width / 8).min(gpu.multiprocessors()),
-            warps,
-            if warps == 4 { 5 } else { 3 },
-        ),
+        (swiglu, (most_jobs * width / 8).min(gpu.multiprocessors()), warps, stages),
         ("down", hidden.div_ceil(16), down_warps, 3),
     ];
     for (name, blocks, warps, stages) in launches {

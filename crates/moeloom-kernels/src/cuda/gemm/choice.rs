@@ -2,10 +2,7 @@
 
 use moeloom_core::GemmPath;
 
-use super::{
-    knob,
-    product::{Epilogue, Form, Product, Stack},
-};
+use super::product::{Epilogue, Form, Product, Stack};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kernel {
@@ -117,9 +114,7 @@ fn thin_tile(product: &Product, multiprocessors: usize) -> Option<[usize; 2]> {
     let blocks = |[rows, features]: [usize; 2]| {
         product.groups.rows.div_ceil(rows) * product.features.div_ceil(features)
     };
-    [[16, 8], [32, 32]]
-        .into_iter()
-        .find(|&tile| suits && blocks(tile) <= multiprocessors * knob("THIN", 2) / 2)
+    [[16, 8], [32, 32]].into_iter().find(|&tile| suits && blocks(tile) <= multiprocessors)
 }
 
 /// Half a tile's time, where tiles are long and a group's operands far larger than L2.
@@ -137,64 +132,52 @@ fn wave_patience(product: &Product, mean_rows: usize) -> usize {
 }
 
 fn hopper_tile(product: &Product, multiprocessors: usize, path: GemmPath) -> HopperTile {
-    let can_pair = multiprocessors > 1;
     let mean_rows = product.groups.rows.div_ceil(product.groups.count);
-    let wave_patience = wave_patience(product, mean_rows);
-    if product.gradient_rows().is_some() {
-        let paired = can_pair && knob("PAIR", 1) == 1;
-        return HopperTile {
-            features: 128,
-            rows: PLAIN_ROWS,
-            paired,
-            box_rows: 64,
-            reads_weights_once: false,
-            wave_patience,
-            stores_itself: true,
-        };
+    let widest = HopperTile {
+        features: 128,
+        rows: PLAIN_ROWS,
+        paired: multiprocessors > 1,
+        box_rows: 64,
+        stores_itself: true,
+        reads_weights_once: false,
+        wave_patience: wave_patience(product, mean_rows),
     };
+    if product.gradient_rows().is_some() {
+        return widest;
+    }
 
-    let (kind, is_plain) = (product.output.kind, is_plain(product));
-    let weight_rows =
-        if kind == Epilogue::SwiGlu { 2 * product.features } else { product.features };
-    let busy_groups = product.groups.count.min(product.groups.rows);
-    let pair_tiles = busy_groups * mean_rows.div_ceil(256) * weight_rows.div_ceil(256);
-    let is_large =
-        mean_rows > knob("LARGE", 160) && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
+    let (kind, is_plain, is_dense) =
+        (product.output.kind, is_plain(product), product.groups.count == 1);
+    let weight_rows = product.features * if kind == Epilogue::SwiGlu { 2 } else { 1 };
+    let pair_tiles = product.groups.count * mean_rows.div_ceil(256) * weight_rows.div_ceil(256);
+    let is_large = mean_rows > 160 && weight_rows > 128 && 3 * pair_tiles >= multiprocessors;
     let (features, rows) = match path {
         GemmPath::Hopper { features, rows } => {
-            (if features > 128 { 256 } else { 128 }, rows.into())
+            (if features > 128 && !kind.writes_f32() { 256 } else { 128 }, rows.into())
         }
         _ if is_large && is_plain => (128, PLAIN_ROWS),
         _ if is_large => (256, FUSED_ROWS),
+        _ if is_dense => {
+            (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors).max(64))
+        }
         // Few rows stream the weights, and shorter tiles leave room for more stages of them.
-        _ if product.groups.count > 1 => (128, (2 * mean_rows).clamp(32, FUSED_ROWS)),
-        _ => (128, (mean_rows * weight_rows.div_ceil(128)).div_ceil(multiprocessors).max(64)),
+        _ => (128, (2 * mean_rows).clamp(32, FUSED_ROWS)),
     };
-    let (features, rows) = (knob("F", features), knob("ROWS", rows));
-    let features = if kind.writes_f32() { 128 } else { features };
     let stores_itself = is_plain && features == 128;
     let step = if features == 128 && rows > 8 { 16 } else { 8 };
     let rows =
         rows.next_multiple_of(step).clamp(8, if stores_itself { PLAIN_ROWS } else { FUSED_ROWS });
-    let shares_wide_side = features == 256 || (stores_itself && weight_rows > 128);
+    let has_wide_side = features == 256 || (stores_itself && weight_rows > 128);
     HopperTile {
         features,
         rows,
-        reads_weights_once: knob(
-            "BRIEF",
-            (product.groups.count > 1
-                && mean_rows <= if is_plain { rows / 4 } else { rows }
-                && features == 128)
-                .into(),
-        ) == 1,
-        wave_patience,
-        paired: can_pair
-            && shares_wide_side
-            && (is_large || path != GemmPath::Auto || knob("PAIR", 0) == 1)
-            && knob("PAIR", 1) == 1,
-        box_rows: (1 << rows.trailing_zeros())
-            .min(mean_rows.next_power_of_two().clamp(8, knob("BOXROWS", 64))),
+        paired: widest.paired && has_wide_side && (is_large || path != GemmPath::Auto),
+        box_rows: (1 << rows.trailing_zeros()).min(mean_rows.next_power_of_two().clamp(8, 64)),
         stores_itself,
+        reads_weights_once: !is_dense
+            && !is_large
+            && mean_rows <= if is_plain { rows / 4 } else { rows },
+        ..widest
     }
 }
 
@@ -206,3 +189,7 @@ pub(super) fn dense_partials(rows: usize, [n, k]: [usize; 2], multiprocessors: u
         parts => parts,
     }
 }
+
+#[cfg(test)]
+#[path = "choice_tests.rs"]
+mod tests;

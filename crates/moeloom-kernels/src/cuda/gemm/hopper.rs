@@ -7,7 +7,6 @@ use moeloom_core::{
 
 use super::{
     choice::HopperTile,
-    knob,
     product::{Epilogue, Form, Output, Product, Stack, Tiling},
 };
 use crate::cuda::Gpu;
@@ -18,6 +17,8 @@ static BF16: Image = image!("gemm/hopper_bf16");
 const SHARED_MEMORY: usize = 227 << 10;
 const CONTROL_BYTES: usize = 3 << 10;
 const MAX_STAGES: usize = 12;
+/// The height, in blocks, of the bands in which tiles are drawn.
+const BAND: usize = 8;
 /// The side of a TMA box, and the length of the sum in a stage.
 const BOX: usize = 64;
 
@@ -142,9 +143,8 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
     };
     let staging_bytes = staged * product.output_dtype().size();
     let stage_bytes = 2 * BOX * (tile.features + tile.rows);
-    let stages = ((SHARED_MEMORY - CONTROL_BYTES - staging_bytes) / stage_bytes)
-        .min(knob("STAGES", MAX_STAGES));
-    let (tiling, tiles) = product.tiling(team_tile, knob("BAND", 8 / team));
+    let stages = ((SHARED_MEMORY - CONTROL_BYTES - staging_bytes) / stage_bytes).min(MAX_STAGES);
+    let (tiling, tiles) = product.tiling(team_tile, BAND / team);
     Error::check_limit("a product's number of tiles", tiles as u128, i32::MAX as usize)?;
 
     let params = Params {
@@ -166,7 +166,7 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, tile: HopperTile) -> Resul
         stage_bytes: stage_bytes as u32,
         staging_bytes: staging_bytes as u32,
         wave_patience: tile.wave_patience as u32,
-        releases_early: knob("EAGER", (stages < 4).into()) as u32,
+        releases_early: (stages < 4).into(),
         keeps_weights_briefly: tile.reads_weights_once.into(),
     };
     let launch = Launch {

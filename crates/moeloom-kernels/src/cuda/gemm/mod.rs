@@ -23,10 +23,6 @@ use crate::{
 
 static PARTIAL_SUMS: Image = image!("gemm/partial_sums");
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |text| text.parse().unwrap())
-}
-
 /// Returns how many weight rows a block's tile has.
 fn run(gpu: Gpu<'_>, product: &Product) -> Result<usize> {
     match choice::choose(
