@@ -1,17 +1,27 @@
 #!/usr/bin/env bash
 # Runs the GPU tests from a folder that `cargo xtask gpu-bundle` made.
-# usage: run.sh [tests] [memcheck] [racecheck] [synccheck]    (default: all four)
+# usage: run.sh [tests] [memcheck] [synccheck] [racecheck]    (default: all four)
 set -uo pipefail
 cd "$(dirname "$0")"
-[ $# -gt 0 ] || set -- tests memcheck racecheck synccheck
+
+sanitize() {
+  compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
+    ./conformance --ignored --skip large "${@:2}"
+}
+
+# Racecheck is a hundred times slower, so it takes one short test of each kernel.
+short=(tour::cuda routing::cuda:: dispatch::cuda:: argmax::cuda conv::cuda:: gates_and_norms::cuda::
+  reductions::default_path attention::cuda::random attention::cuda_portable::random
+  delta_rule::cuda::random)
+
+[ $# -gt 0 ] || set -- tests memcheck synccheck racecheck
 status=0
 for step in "$@"; do
   echo "== $step"
-  if [ "$step" = tests ]; then
-    ./conformance --ignored --quiet cuda
-  else
-    compute-sanitizer --tool "$step" --error-exitcode 1 --report-api-errors no \
-      ./conformance --ignored --quiet --skip large cuda
-  fi || status=1
+  case $step in
+  tests) ./conformance --ignored cuda ;;
+  racecheck) sanitize racecheck "${short[@]}" ;;
+  *) sanitize "$step" cuda ;;
+  esac || status=1
 done
 exit $status

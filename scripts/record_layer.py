@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def record(model: Any, block: torch.nn.Module, ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    seen = {}
+    seen: dict[str, torch.Tensor] = {}
 
     def keep(_: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
         seen.update(hidden=inputs[0], output=output.requires_grad_())

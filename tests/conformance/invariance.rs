@@ -130,3 +130,40 @@ mod large {
         Ok(())
     }
 }
+
+mod ties {
+    use super::*;
+
+    on_each_device![tied_and_unrankable_logits_route_alike_in_any_batch];
+
+    /// A few tokens rank their experts another way, which gives up when many logits tie.
+    fn tied_and_unrankable_logits_route_alike_in_any_batch(device: &Device) -> Result<()> {
+        for (experts, top_k) in [(8, 8), (40, 6), (300, 10), (600, 40)] {
+            let case = LayerCase::new([24, 16, 8, experts, top_k], BF16, device)?;
+            let logit = |index: usize| match (index / experts, index % experts) {
+                (0, _) => 0.0,
+                (1, expert) => (expert % 3) as f32,
+                (2, expert) => [f32::NEG_INFINITY, -0.0][usize::from(expert == 5)],
+                (3, expert) => [1.0, f32::NAN][usize::from(expert == 2)],
+                (4, _) => f32::NEG_INFINITY,
+                (token, expert) => (expert * token % 23) as f32,
+            };
+            let logits: Vec<f32> = (0..24 * experts).map(logit).collect();
+            let logits = Tensor::from_slice(&logits, &[24, experts], device)?;
+            let options = RoutingOptions { top_k, renormalize: experts != 40 };
+            let whole = case.experts()?.forward(&case.tokens, &logits, options)?;
+            for (start, count) in (0..7).map(|start| (start, 1)).chain([(1, 3)]) {
+                let part = |tensor: &Tensor| tensor.narrow(0, start, count);
+                let alone =
+                    case.experts()?.forward(&part(&case.tokens)?, &part(&logits)?, options)?;
+                assert_near(
+                    &format!("token {start} of {experts}"),
+                    &alone,
+                    &f64s(&part(&whole)?),
+                    0.0,
+                );
+            }
+        }
+        Ok(())
+    }
+}

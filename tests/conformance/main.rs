@@ -29,3 +29,4 @@ mod routing;
 mod selected_routing;
 #[cfg(feature = "cuda")]
 mod small_operators_at_scale;
+mod tour;

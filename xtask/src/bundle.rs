@@ -36,6 +36,6 @@ pub fn gather() -> Result<PathBuf> {
         }
     }
     fs::copy(root().join("scripts/gpu-suite.sh"), folder.join("run.sh"))?;
-    println!("Copy {} to the GPU machine and run its run.sh.", folder.display());
+
     Ok(folder)
 }

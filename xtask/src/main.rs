@@ -3,6 +3,8 @@
 mod bundle;
 mod images;
 mod nvcc;
+mod peers;
+mod report;
 
 use std::{
     path::{Path, PathBuf},
@@ -22,12 +24,24 @@ enum Task {
     },
     /// Gather the tests and the CLI in target/gpu-bundle, for a GPU machine without Rust.
     GpuBundle,
+    /// Time moeloom beside SonicMoE, vLLM and PyTorch on this GPU, and update docs/performance.md.
+    Peers {
+        /// Only gather them in target/peers, for a GPU machine without Rust or a network.
+        #[arg(long)]
+        pack_only: bool,
+    },
+    /// Update docs/performance.md from the recorded results.
+    Report,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::BuildKernels { filters } => images::build(&filters),
-        Task::GpuBundle => bundle::gather().map(drop),
+        Task::GpuBundle => bundle::gather().map(|folder| {
+            println!("Copy {} to the GPU machine and run its run.sh.", folder.display())
+        }),
+        Task::Peers { pack_only } => peers::compare(pack_only),
+        Task::Report => report::write(),
     }
 }
 

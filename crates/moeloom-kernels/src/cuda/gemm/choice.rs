@@ -124,7 +124,7 @@ fn wave_patience(product: &Product, mean_rows: usize) -> usize {
         Form::Gradient { left, .. } => (mean_rows, left.extents[0]),
     };
     let elements = depth.saturating_mul(height + product.features);
-    if depth >= 2048 && height >= 1024 && elements > 64 << 20 {
+    if depth >= 2048 && height.min(product.features) >= 1024 && elements > 64 << 20 {
         (8 * depth).min(1 << 20)
     } else {
         0
