@@ -5,7 +5,7 @@ use moeloom_ops::{
     moe_forward_into, moe_workspace_bytes,
 };
 
-use crate::MoeTape;
+use crate::{MoeTape, SavedForward};
 
 /// A router and its experts. It shares its weights, so updates in place take effect.
 #[derive(Clone, Debug)]
@@ -66,6 +66,14 @@ impl MoeLayer {
     /// Like [`forward`](Self::forward), replaying recorded `ids [T,k]` with the live router's weights.
     pub fn forward_with_ids(&self, tokens: &Tensor, ids: &Tensor) -> Result<(Tensor, MoeTape)> {
         self.finish_forward(tokens, self.router.replay_training(tokens, ids)?)
+    }
+
+    /// The tape of an earlier forward pass over `tokens`, from [`MoeTape::saved`].
+    pub fn restore_tape(&self, tokens: &Tensor, saved: &SavedForward) -> Result<MoeTape> {
+        let router = self.router.restore_tape(tokens, &saved.logits, &saved.ids)?;
+        let experts =
+            self.experts.restore_tape(tokens, router.routing(), &saved.pre_activations)?;
+        Ok(MoeTape { router, experts })
     }
 
     fn finish_forward(&self, tokens: &Tensor, router: RouterTape) -> Result<(Tensor, MoeTape)> {

@@ -33,4 +33,4 @@ mod tape;
 
 pub use layer::MoeLayer;
 pub use moeloom_ops::*;
-pub use tape::{GradientRequest, MoeGradients, MoeTape};
+pub use tape::{GradientRequest, MoeGradients, MoeTape, SavedForward};

@@ -12,6 +12,17 @@ pub struct MoeTape {
     pub(crate) experts: ExpertsTape,
 }
 
+/// The tensors that [`MoeLayer::restore_tape`](crate::MoeLayer::restore_tape) rebuilds a tape from.
+#[derive(Clone, Debug)]
+pub struct SavedForward {
+    /// f32 `[T,E]`.
+    pub logits: Tensor,
+    /// `[T,k]`.
+    pub ids: Tensor,
+    /// `[T·k,2I]`.
+    pub pre_activations: Tensor,
+}
+
 /// The gradients of a layer, each with the shape and dtype of what it is the gradient of.
 #[derive(Clone, Debug)]
 pub struct MoeGradients<T = Tensor> {
@@ -49,6 +60,15 @@ impl MoeTape {
     /// The experts that each token chose, and their weights.
     pub fn routing(&self) -> &RoutingPlan {
         self.router.routing()
+    }
+
+    /// What the tape holds, for a framework that keeps only tensors between the passes.
+    pub fn saved(&self) -> SavedForward {
+        SavedForward {
+            logits: self.router.logits().clone(),
+            ids: self.routing().expert_indices().clone(),
+            pre_activations: self.experts.pre_activations().clone(),
+        }
     }
 
     /// The bytes that the tape keeps alive, beyond the tokens and the weights.

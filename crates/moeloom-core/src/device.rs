@@ -1,20 +1,19 @@
 //! Where tensors live and work runs.
 
-use std::fmt;
-#[cfg(feature = "cuda")]
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 #[cfg(feature = "cuda")]
 use crate::cuda::CudaDevice;
-use crate::{Result, Tuning};
+use crate::{Allocator, Result, Tuning};
 
 /// The CPU, or one stream of one GPU. Cheap to clone.
 ///
-/// Two devices are equal when they order their work together, whatever their [`Tuning`].
+/// Two devices are equal when they order their work together, whatever their tuning or allocator.
 #[derive(Clone)]
 pub struct Device {
     backend: Backend,
     tuning: Tuning,
+    pub(crate) allocator: Option<Arc<dyn Allocator>>,
 }
 
 /// What a [`Device`] runs on.
@@ -49,7 +48,7 @@ impl Device {
     }
 
     pub(crate) fn new(backend: Backend) -> Self {
-        Self { backend, tuning: Tuning::default() }
+        Self { backend, tuning: Tuning::default(), allocator: None }
     }
 
     /// The same GPU with a stream of its own, whose work runs beside this one's.
@@ -62,12 +61,17 @@ impl Device {
             #[cfg(feature = "cuda")]
             Backend::Cuda(cuda) => Backend::Cuda(cuda.with_new_stream()?),
         };
-        Ok(Self { backend, tuning: self.tuning })
+        Ok(Self { backend, tuning: self.tuning, allocator: None })
     }
 
     /// The same device with other kernel choices.
     pub fn with_tuning(&self, tuning: Tuning) -> Self {
-        Self { backend: self.backend.clone(), tuning }
+        Self { tuning, ..self.clone() }
+    }
+
+    /// The same device, on which new tensors, and so operators' outputs, come from `allocator`.
+    pub fn with_allocator(&self, allocator: Arc<dyn Allocator>) -> Self {
+        Self { allocator: Some(allocator), ..self.clone() }
     }
 
     /// The overrides in force.

@@ -4,6 +4,7 @@
 //! every access takes a lease on the bytes it spans: a write that overlaps another access in
 //! progress is an [`Error::InUse`], never a data race.
 
+mod allocator;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
@@ -16,6 +17,7 @@ mod tensor;
 mod tuning;
 mod workspace;
 
+pub use allocator::{Allocator, Owner};
 pub use device::{Backend, Device};
 pub use dtype::{DType, Element, Real};
 pub use error::{Error, Result};

@@ -10,15 +10,15 @@ use std::{
 
 use smallvec::SmallVec;
 
-use crate::{Backend, Device, Error, Result, host_memory::HostMemory};
+use crate::{Backend, Device, Error, Owner, Result, host_memory::HostMemory};
 
-/// Bytes at `address`, valid on their device for as long as `_owner` lives.
+/// Bytes at `address`, valid on their device for as long as `owner` lives.
 pub(crate) struct Storage {
     pub(crate) address: usize,
     pub(crate) bytes: usize,
     read_only: AtomicBool,
     claims: Mutex<SmallVec<[Claim; 4]>>,
-    _owner: Box<dyn Send + Sync>,
+    pub(crate) owner: Owner,
 }
 
 #[derive(Clone, PartialEq)]
@@ -28,9 +28,9 @@ struct Claim {
 }
 
 impl Storage {
-    pub(crate) fn new(address: usize, bytes: usize, owner: Box<dyn Send + Sync>) -> Arc<Self> {
+    pub(crate) fn new(address: usize, bytes: usize, owner: Owner) -> Arc<Self> {
         let (read_only, claims) = Default::default();
-        Arc::new(Self { address, bytes, read_only, claims, _owner: owner })
+        Arc::new(Self { address, bytes, read_only, claims, owner })
     }
 
     /// Host memory starts as zeros if `zeroed`. Other memory holds whatever it held.

@@ -86,7 +86,6 @@ impl FewTokens<'_> {
     }
 
     /// Runs the job and returns true, unless its device, size or layout needs the general kernels.
-
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub fn try_run(&self) -> Result<bool> {
         let sizes = self.check()?;

@@ -87,15 +87,33 @@ impl Router {
         self.record(tokens, |logits| RoutingPlan::from_logits(ids, logits, options))
     }
 
+    /// The tape of an earlier training pass over `tokens`, from its logits and its ids.
+    pub fn restore_tape(
+        &self,
+        tokens: &Tensor,
+        logits: &Tensor,
+        ids: &Tensor,
+    ) -> Result<RouterTape> {
+        let [experts, hidden] = self.weight.dims("router")?;
+        let shape = [check::tokens(tokens, &self.weight, hidden)?, experts];
+        check::exactly("logits", logits, tokens.device(), DType::F32, &shape)?;
+        let plan = RoutingPlan::from_logits(ids, logits, self.routing.weight_options())?;
+        Ok(self.tape(tokens, logits.clone(), plan))
+    }
+
     fn record(
         &self,
         tokens: &Tensor,
         plan: impl FnOnce(&Tensor) -> Result<RoutingPlan>,
     ) -> Result<RouterTape> {
         let logits = self.logits(tokens)?;
-        let options = self.routing.weight_options();
-        let routing = RoutingTape { plan: plan(&logits)?, logits, options };
-        Ok(RouterTape { weight: self.weight.clone(), tokens: tokens.clone(), routing })
+        let plan = plan(&logits)?;
+        Ok(self.tape(tokens, logits, plan))
+    }
+
+    fn tape(&self, tokens: &Tensor, logits: Tensor, plan: RoutingPlan) -> RouterTape {
+        let routing = RoutingTape { plan, logits, options: self.routing.weight_options() };
+        RouterTape { weight: self.weight.clone(), tokens: tokens.clone(), routing }
     }
 
     pub(crate) fn write_logits(&self, tokens: &Tensor, logits: &Tensor) -> Result<()> {
@@ -104,6 +122,11 @@ impl Router {
 }
 
 impl RouterTape {
+    /// f32 `[T,E]`, for [`Router::restore_tape`].
+    pub fn logits(&self) -> &Tensor {
+        &self.routing.logits
+    }
+
     /// The selection and its weights.
     pub fn routing(&self) -> &RoutingPlan {
         self.routing.routing()

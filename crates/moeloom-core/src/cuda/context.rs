@@ -109,6 +109,7 @@ impl Context {
                 "{name} has compute capability {major}.{minor}, and moeloom needs 8.0 or newer"
             )));
         }
+        let _relaxed = RelaxedCapture::begin();
         let (mut handle, mut pool) = (ptr::null_mut(), ptr::null_mut());
         // Without this the pool returns its memory to the system at every synchronisation.
         let mut keep = u64::MAX;
@@ -142,6 +143,7 @@ impl Context {
             return Ok(function.0);
         }
         let symbol = CString::new(name).map_err(|_| Error::invalid("kernel", "a C name", name))?;
+        let _relaxed = RelaxedCapture::begin();
         let (mut function, mut fixed) = (ptr::null_mut(), 0);
         let action = format_args!("load kernel {name}");
         // SAFETY: the module is never unloaded, and each pointer is to a live local.
@@ -165,6 +167,7 @@ impl Module {
     fn load(image: &Image) -> Result<Self> {
         // Embedded bytes have no alignment, and the driver reads the header as 64-bit words.
         let aligned: Vec<u64> = bytemuck::pod_collect_to_vec(image.bytes);
+        let _relaxed = RelaxedCapture::begin();
         let mut handle = ptr::null_mut();
         // SAFETY: only `launch` gets here, whose caller vouches for the image.
         let status = unsafe { sys::cuModuleLoadData(&mut handle, aligned.as_ptr().cast()) };
@@ -194,6 +197,28 @@ fn read_properties(device: sys::CUdevice) -> Result<Properties> {
         multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         shared_memory: read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
     })
+}
+
+/// Lets this thread set things up while another library is capturing a graph, until dropped.
+pub(super) struct RelaxedCapture(sys::CUstreamCaptureMode);
+
+impl RelaxedCapture {
+    pub(super) fn begin() -> Self {
+        let mut guard = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        guard.exchange();
+        guard
+    }
+
+    fn exchange(&mut self) {
+        // SAFETY: the pointer is to a live value, and the mode is this thread's own.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        self.exchange();
+    }
 }
 
 /// Restores the thread's previous context when dropped, on the same thread.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Access, CudaDevice, check, stream::create_stream};
+use super::{Access, CudaDevice, check, context::RelaxedCapture, stream::create_stream};
 use crate::{Error, Result, Tensor};
 
 /// GPU memory, freed in stream order so that queued kernels can still use it.
@@ -66,6 +66,7 @@ impl CudaDevice {
 
     /// Allocates without touching this device's stream, which may be under capture.
     pub(super) fn allocate_aside(&self, bytes: usize, zeroed: bool) -> Result<u64> {
+        let _relaxed = RelaxedCapture::begin();
         let stream = create_stream(self.context)?;
         let ready = self.allocate_on(stream, bytes).and_then(|address| {
             // SAFETY: the range was just allocated on this stream.

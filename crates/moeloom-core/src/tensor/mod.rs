@@ -9,7 +9,7 @@ use std::{fmt, sync::Arc};
 pub use host::{HostSlice, HostSliceMut};
 
 use crate::{
-    DType, Device, Error, Result, Shape,
+    DType, Device, Error, Owner, Result, Shape,
     shape::Dims,
     storage::{Lease, Storage},
 };
@@ -42,7 +42,14 @@ impl Tensor {
 
     fn allocate(shape: &[usize], dtype: DType, device: &Device, zeroed: bool) -> Result<Self> {
         let shape = Shape::new(shape)?;
-        let storage = Storage::allocate(device, shape.elements() * dtype.size(), zeroed)?;
+        let bytes = shape.elements() * dtype.size();
+        let storage = match &device.allocator {
+            Some(allocator) => {
+                let (address, owner) = allocator.allocate(&shape, dtype)?;
+                Storage::new(address, bytes, owner)
+            }
+            None => Storage::allocate(device, bytes, zeroed)?,
+        };
         Ok(Self::over(storage, shape, dtype, device))
     }
 
@@ -58,7 +65,7 @@ impl Tensor {
     /// A contiguous tensor of zeros.
     pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
         let tensor = Self::allocate(shape, dtype, device, true)?;
-        if !device.is_cpu() {
+        if !device.is_cpu() || device.allocator.is_some() {
             tensor.fill_bytes(0)?;
         }
         Ok(tensor)
@@ -102,7 +109,7 @@ impl Tensor {
         strides: &[usize],
         dtype: DType,
         device: &Device,
-        owner: Box<dyn Send + Sync>,
+        owner: Owner,
     ) -> Result<Self> {
         if !address.is_multiple_of(dtype.size()) {
             return Err(Error::invalid("address", format!("one aligned for {dtype}"), address));
@@ -120,6 +127,11 @@ impl Tensor {
     pub fn into_read_only(self) -> Self {
         self.storage.freeze();
         self
+    }
+
+    /// What [`Tensor::from_foreign`] or an [`Allocator`](crate::Allocator) gave to keep the memory.
+    pub fn owner<T: 'static>(&self) -> Option<&T> {
+        self.storage.owner.downcast_ref()
     }
 
     /// The element type.
@@ -180,7 +192,7 @@ impl Tensor {
     }
 
     /// Bytes from the first element to just past the last.
-    pub(crate) fn span_bytes(&self) -> usize {
+    pub fn span_bytes(&self) -> usize {
         self.shape.span(&self.strides) * self.dtype.size()
     }
 

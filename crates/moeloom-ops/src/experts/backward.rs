@@ -82,6 +82,11 @@ struct Intermediates {
 }
 
 impl ExpertsTape {
+    /// `[T·k,2I]`, for [`SwiGluExperts::restore_tape`].
+    pub fn pre_activations(&self) -> &Tensor {
+        &self.pre_activations
+    }
+
     /// The bytes of activations and indices that the tape keeps alive, the tokens aside.
     pub fn saved_bytes(&self) -> usize {
         let indices = 4 * self.packing.slot_rows().bytes() + self.packing.offsets().bytes();

@@ -11,7 +11,7 @@ use moeloom_kernels::{
 use super::{ExpertsTape, SwiGluExperts};
 use crate::{
     Dispatched, Routing, RoutingOptions, RoutingPlan, check,
-    layout::{aligned_rows, allocate, dense_rows, empty_like, write_rows},
+    layout::{aligned_rows, allocate, contiguous, dense_rows, empty_like, write_rows},
 };
 
 /// The packed rows between the two products, and after them.
@@ -192,6 +192,26 @@ impl SwiGluExperts {
         experts.apply(&packing, Operand::by_token(&tokens), Some(&pre_activations), &scratch)?;
         rows::sum_slots(&packing, &scratch.outputs, Some(&weights), None, &output)?;
         Ok((output, ExpertsTape { experts, tokens, packing, weights, pre_activations }))
+    }
+
+    /// The tape of an earlier [`forward_training`](Self::forward_training) with these arguments, for
+    /// a framework that keeps only tensors between the passes.
+    pub fn restore_tape(
+        &self,
+        tokens: &Tensor,
+        plan: &RoutingPlan,
+        pre_activations: &Tensor,
+    ) -> Result<ExpertsTape> {
+        self.check_plan(tokens, plan)?;
+        let shape = [plan.tokens() * plan.top_k(), 2 * self.intermediate()];
+        check::like("pre_activations", pre_activations, tokens, &shape)?;
+        Ok(ExpertsTape {
+            experts: self.readable()?,
+            tokens: dense_rows(tokens)?,
+            packing: plan.pack()?,
+            weights: plan.weights().clone(),
+            pre_activations: contiguous(pre_activations)?,
+        })
     }
 
     fn output_and_workspace(&self, tokens: &Tensor, top_k: usize) -> Result<(Tensor, Workspace)> {

@@ -1,0 +1,19 @@
+"""Fast, deterministic mixture-of-experts kernels for PyTorch, on CPUs and NVIDIA GPUs.
+
+Shapes are written with T tokens, H hidden width, I expert width, E experts and k experts for each
+token. Import `moeloom.transformers` to use these kernels in transformers.
+"""
+
+from moeloom._layer import MoE, experts, moe, route
+from moeloom._operators import argmax, argmax_pair, gated_delta_rule, rms_norm
+
+__all__ = [
+    "MoE",
+    "argmax",
+    "argmax_pair",
+    "experts",
+    "gated_delta_rule",
+    "moe",
+    "rms_norm",
+    "route",
+]
