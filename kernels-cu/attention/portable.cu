@@ -77,14 +77,17 @@ struct KeyStage {
   }
 };
 
-template <typename T, int kRows, int kThreads, int kWidth>
+// The whole block starts loading the tile's queries. Rows past its last are left as they are,
+// which no other row depends on.
+template <typename T, int kWidth>
 __device__ __forceinline__ void fill_queries(const AttentionParams& p, const RowTile& tile,
-                                             Tile<kWidth> q, uint32_t first) {
-  const auto row_at = [&](uint32_t row) {
-    return p.row_of<T>(p.q, tile.kv_head, tile.first_row + first + row);
-  };
-  q.template fill<kRows, kThreads>(threadIdx.x % kThreads, row_at,
-                                   tile.rows - min(first, tile.rows), p.width);
+                                             Tile<kWidth> q) {
+  const uint32_t chunk = threadIdx.x % q.kChunks;
+#pragma unroll 1
+  for (uint32_t row = threadIdx.x / q.kChunks; row < tile.rows; row += blockDim.x / q.kChunks) {
+    const T* source = p.row_of<T>(p.q, tile.kv_head, tile.first_row + row) + 8 * chunk;
+    copy_chunk_async(q.address + swizzled(row, chunk, q.kPitch), source, 8 * chunk < p.width);
+  }
 }
 
 // Four warps with 16 rows each share two stages of keys. The context is not split.
@@ -99,7 +102,7 @@ __device__ __forceinline__ void prefill(const AttentionParams& p) {
   const uint32_t stages = shared_address(memory) + 64 * Tile<kWidth>::kPitch;
   wait_for_inputs();
   const RowTile tile(p, 64, kKeys, p.context());
-  fill_queries<T, 16, 32>(p, tile, q, first);
+  fill_queries<T, kWidth>(p, tile, {shared_address(memory)});
   Stage(stages, 0).template fill<128>(p, tile, 0);
   WarpRows<T, kWidth> rows(p, tile, first);
   for (uint32_t key = 0; key < tile.end_key; key += kKeys) {
@@ -160,7 +163,7 @@ __device__ __forceinline__ void decode(const AttentionParams& p) {
     for (uint32_t stage = 0; stage < kStages; ++stage) {
       Stage(stages, stage).template fill<32>(p, tile, tile.first_key + 16 * warp + stage * stride);
       if (stage == 0) {
-        if (warp == 0) fill_queries<T, 16, 32>(p, tile, q, 0);
+        fill_queries<T>(p, tile, q);
         commit_copies();
       }
     }

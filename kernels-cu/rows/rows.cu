@@ -54,6 +54,16 @@ __device__ __forceinline__ void for_token_vector(const RowsParams& p, Body body)
   });
 }
 
+// Marks the line as the first to leave L2, so that it does not displace what is still to be read.
+template <typename T, int N>
+__device__ __forceinline__ void store_streaming(const Vector<T, N>& values, T* target) {
+  if constexpr (sizeof(values) == 16) {
+    __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4&>(values));
+  } else {
+    values.store(target);
+  }
+}
+
 template <typename T>
 __device__ __forceinline__ void gather(const RowsParams& p) {
   for_token_vector<T, true>(p, [&]<typename V>(V zero, uint64_t token, uint32_t column) {
@@ -68,7 +78,7 @@ __device__ __forceinline__ void gather(const RowsParams& p) {
         rows[i] = first + i < p.top_k ? p.slot_rows[slot + i] : kNoRow;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (rows[i] != kNoRow) values.store(p.packed.at<T>(rows[i], column));
+        if (rows[i] != kNoRow) store_streaming(values, p.packed.at<T>(rows[i], column));
       }
     }
     // There are as many rows as slots, so the same threads cover the padding rows.
