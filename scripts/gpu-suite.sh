@@ -6,7 +6,7 @@ cd "$(dirname "$0")"
 
 sanitize() {
   compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
-    ./conformance --ignored --skip large "${@:2}"
+    ./conformance --ignored --skip large --skip ranks:: "${@:2}"
 }
 
 # Racecheck is a hundred times slower, so it takes one short test of each kernel.

@@ -23,7 +23,11 @@ mod grouped_routing;
 mod invariance;
 mod large_offsets;
 mod layer;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod properties;
+mod ranks;
+mod records;
 mod reductions;
 mod routing;
 mod selected_routing;

@@ -36,6 +36,20 @@ pub struct MoeGradients<T = Tensor> {
     pub down: T,
 }
 
+impl MoeGradients<Option<Tensor>> {
+    /// The result of the default [`GradientRequest`], which has every gradient.
+    ///
+    /// # Panics
+    ///
+    /// If one is missing.
+    #[doc(hidden)]
+    pub fn into_all(self) -> MoeGradients {
+        let [tokens, router, gate_up, down] = [self.tokens, self.router, self.gate_up, self.down]
+            .map(|gradient| gradient.expect("the default request returns every gradient"));
+        MoeGradients { tokens, router, gate_up, down }
+    }
+}
+
 /// The gradients that [`MoeTape::backward_with`] computes. The default is all, in new tensors.
 #[derive(Clone, Copy, Debug)]
 pub struct GradientRequest<'a> {
@@ -78,10 +92,7 @@ impl MoeTape {
 
     /// All four gradients, given `grad [T,H]` of the output.
     pub fn backward(&self, grad: &Tensor) -> Result<MoeGradients> {
-        let all = self.backward_with(grad, GradientRequest::default())?;
-        let [tokens, router, gate_up, down] = [all.tokens, all.router, all.gate_up, all.down]
-            .map(|gradient| gradient.expect("the default request returns every gradient"));
-        Ok(MoeGradients { tokens, router, gate_up, down })
+        self.backward_with(grad, GradientRequest::default()).map(MoeGradients::into_all)
     }
 
     /// The requested gradients. One that is frozen or accumulated is `None`.

@@ -42,6 +42,9 @@ pub enum Error {
     /// The CUDA driver refused a call.
     #[error("CUDA failed to {action}: {reason}")]
     Cuda { action: String, reason: String },
+    /// Ranks could not meet, or could not exchange their records.
+    #[error("communication between ranks failed: {reason}")]
+    Communication { reason: String },
     /// A kernel reported a fault through the device's status word.
     #[error("a kernel on {device} {reason}")]
     Fault { device: String, reason: &'static str },

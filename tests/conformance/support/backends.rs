@@ -1,6 +1,12 @@
 //! Running one test body, a `fn(&Device) -> Result<()>`, on each backend.
 
+use std::sync::RwLock;
+
 use moeloom_autograd::{CpuIsa, Device, GemmPath, Tuning};
+
+/// Tests hold it for reading, and those whose ranks share the GPU for writing: another thread's
+/// module load would wait for one rank's kernel while it blocks the launch of the other's.
+pub static MACHINE: RwLock<()> = RwLock::new(());
 
 /// Fresh memory holds NaN on every test device, so that a missed write or a stale read shows.
 pub fn cpu(cpu_isa: Option<CpuIsa>) -> Device {
@@ -23,12 +29,16 @@ pub fn retuned(device: &Device, change: impl FnOnce(&mut Tuning)) -> Device {
 /// Defines `module::body` as a test, for each body.
 macro_rules! instances {
     (#[$attribute:meta] $module:ident, $device:expr, $($body:ident),+) => {
+        instances!(#[$attribute] $module holding read, $device, $($body),+);
+    };
+    (#[$attribute:meta] $module:ident holding $lock:ident, $device:expr, $($body:ident),+) => {
         mod $module {
             use crate::support::*;
             $(
                 #[test]
                 #[$attribute]
                 fn $body() {
+                    let _held = MACHINE.$lock();
                     let device = $device;
                     super::$body(&device).and_then(|()| device.synchronize()).unwrap();
                 }

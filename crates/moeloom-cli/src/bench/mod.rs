@@ -3,6 +3,7 @@
 mod harness;
 mod layer;
 mod mixers;
+mod parallel;
 mod skew;
 mod small;
 mod steps;
@@ -17,7 +18,7 @@ use crate::options::Target;
 type Operator = (&'static str, fn(&mut Bench) -> Result<()>);
 
 const OPERATORS: &[&[Operator]] =
-    &[layer::OPERATORS, steps::OPERATORS, small::OPERATORS, mixers::OPERATORS];
+    &[layer::OPERATORS, steps::OPERATORS, small::OPERATORS, mixers::OPERATORS, parallel::OPERATORS];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
 
 /// Time operators

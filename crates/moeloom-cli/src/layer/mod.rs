@@ -2,6 +2,7 @@
 
 mod batch;
 mod check;
+mod ranks;
 mod report;
 
 use std::{
@@ -44,6 +45,10 @@ pub struct Args {
     /// Write the output, the routing and any gradients to a safetensors file
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Spread the experts and the tokens over this many ranks: threads on the CPU, a GPU each if
+    /// there are enough, and otherwise one shared GPU
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
     /// The seed of whatever is made
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -86,7 +91,10 @@ pub fn run(args: &Args) -> Result<()> {
     let out = &mut io::stdout();
     report::heading(out, &device, &weights, &batch)?;
     let layer = weights.layer_on(&device)?;
-    let (results, time) = time_steps(&layer, &batch.to_device(&device)?)?;
+    let (results, time) = match args.ranks {
+        Some(count) => ranks::time_steps(out, &weights, &batch, &device, count)?,
+        None => time_steps(&layer, &batch.to_device(&device)?)?,
+    };
     report::speed(out, weights.shape, &batch, time)?;
     let ids = results.ids.to_vec::<u32>()?;
     let errors = check::against_reference(&weights, &layer, &batch, &results, &ids)?;

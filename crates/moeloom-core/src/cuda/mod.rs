@@ -3,6 +3,7 @@
 mod access;
 mod context;
 mod graph;
+mod interop;
 mod launch;
 mod memory;
 mod stream;

@@ -102,7 +102,8 @@ impl CudaDevice {
         &self.context.properties
     }
 
-    /// The address of the word in which a kernel reports a fault: 1 for a missed deadline.
+    /// The address of the word in which a kernel reports a fault: 1 for a missed deadline, and 2
+    /// to 4 for those of `records/stage.cuh`.
     pub fn status_word(&self) -> u64 {
         self.control
     }
@@ -156,12 +157,15 @@ impl CudaDevice {
             return Ok(());
         }
         // SAFETY: the range is the control block, whose counters the fault may have left dirty.
-        let status = unsafe { sys::cuMemsetD8Async(self.control, 0, CONTROL_BYTES, stream) };
-        check(status, "clear a fault")?;
-        Err(Error::Fault {
-            device: self.to_string(),
-            reason: "missed its deadline waiting for other work",
-        })
+        let cleared = unsafe { sys::cuMemsetD8Async(self.control, 0, CONTROL_BYTES, stream) };
+        check(cleared, "clear a fault")?;
+        let reason = match status {
+            2 => "found that the ranks disagree on the layout of their records",
+            3 => "found that more records were sent to a rank than its receive buffer holds",
+            4 => "found a map entry or an offset out of range",
+            _ => "missed its deadline waiting for other work",
+        };
+        Err(Error::Fault { device: self.to_string(), reason })
     }
 }
 

@@ -18,9 +18,11 @@ pub(crate) mod matvec;
 pub(crate) mod norm;
 pub(crate) mod packing;
 mod parallel;
+pub(crate) mod records;
 pub(crate) mod rope;
 pub(crate) mod routing;
 pub(crate) mod rows;
 mod selection;
+pub(crate) mod sharding;
 
 use isa::{Isa, vectorized};

@@ -21,6 +21,7 @@ pub(crate) mod conv;
 pub(crate) mod copy;
 pub(crate) mod delta_rule;
 pub(crate) mod few_tokens;
+pub(crate) mod fifo;
 pub(crate) mod gates;
 pub(crate) mod gemm;
 mod heads;
@@ -28,9 +29,11 @@ pub(crate) mod matvec;
 pub(crate) mod norm;
 mod operands;
 pub(crate) mod packing;
+pub(crate) mod records;
 pub(crate) mod rope;
 pub(crate) mod routing;
 pub(crate) mod rows;
+pub(crate) mod sharding;
 
 use moeloom_core::{Tuning, cuda::CudaDevice};
 
