@@ -26,6 +26,7 @@ on_each_device_alone![
     a_missing_rank_is_an_error_within_the_deadline,
     disagreements_and_overflows_are_errors,
     a_wrong_share_is_refused,
+    too_small_a_capacity_is_an_error,
 ];
 
 const FEW_WORKERS: Option<Workers> = Some(Workers { blocks: 1, warps: 2 });
@@ -138,4 +139,46 @@ fn a_wrong_share_is_refused(device: &Device) -> Result<()> {
     );
     assert_refused(moeloom_parallel::Sharding::new(5, 6), "`ranks` is 6");
     Ok(())
+}
+
+fn too_small_a_capacity_is_an_error(device: &Device) -> Result<()> {
+    on_ranks(device, 2, FEW_WORKERS, |rank| {
+        // Every token takes both experts, so each rank is sent 10.
+        let case = LayerCase::new([5, 8, 8, 2, 2], BF16, rank.device())?;
+        let own = |weights: &Tensor| weights.narrow(0, rank.rank(), 1);
+        let experts = SwiGluExperts::from_fused(own(&case.gate_up)?, own(&case.down)?)?;
+        let layer = ParallelMoeLayer::new(case.router, experts, case.routing, rank, 9)?;
+        let output = layer.infer(rank, &case.tokens).and_then(|output| output.to_bytes());
+        assert_refused(output, "receive buffer holds");
+        Ok(())
+    })
+}
+
+#[cfg(feature = "cuda")]
+mod graphs {
+    use super::*;
+    use crate::graphs::{check_replays, randomize};
+
+    on_cuda![a_parallel_step_replays];
+
+    fn a_parallel_step_replays(device: &Device) -> Result<()> {
+        let rank = group(device, 1, FEW_WORKERS, Duration::from_secs(10))?.remove(0);
+        let device = &rank.device().clone();
+        let case = LayerCase::new([40, 64, 32, 6, 2], BF16, device)?;
+        let layer = ParallelMoeLayer::new(
+            case.router.clone(),
+            case.experts()?,
+            case.routing.clone(),
+            &rank,
+            50,
+        )?;
+        let rank = std::cell::RefCell::new(rank);
+        let work = || {
+            let rank = &mut *rank.borrow_mut();
+            let (output, tape) = layer.forward(rank, &case.tokens)?;
+            let MoeGradients { tokens, router, down, .. } = tape.backward(rank, &case.grad)?;
+            Ok(vec![output, tokens, router, down])
+        };
+        check_replays(device, 3, work, |rng| randomize(rng, &case.tokens))
+    }
 }

@@ -34,6 +34,22 @@ fn seeded_runs_pass_their_check_and_repeat_their_bits() {
 }
 
 #[test]
+fn ranks_pass_the_same_check() {
+    let sandbox = Sandbox::new();
+    for (ranks, tokens) in [(1, 50), (3, 50), (8, 5)] {
+        let report = sandbox.succeeds(&format!(
+            "layer --device cpu --shape 64,40,10,3 --tokens {tokens} --ranks {ranks} --output out"
+        ));
+        assert_eq!(report.matches("  ok  ").count(), 7, "{report}");
+        let file = TensorFile::open(sandbox.path("out")).unwrap();
+        assert_eq!(file.tensor("grad_down").unwrap().shape()[..], [10, 64, 40]);
+    }
+    for ranks in [0, 11] {
+        sandbox.fails(&format!("layer --shape 64,40,10,3 --ranks {ranks}"), "1 to the 10 experts");
+    }
+}
+
+#[test]
 fn the_output_file_holds_the_layers_results() {
     let sandbox = Sandbox::new();
     let (hidden, grad) = (noise(&[2, 5, HIDDEN], 1.0), noise(&[2, 5, HIDDEN], 0.7));

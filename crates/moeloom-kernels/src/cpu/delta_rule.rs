@@ -8,6 +8,7 @@ use moeloom_core::{Result, Tuning};
 
 use super::{
     Isa,
+    isa::prefetch,
     lines::{Input, Output},
     math::dot,
     parallel::for_each_range,
@@ -20,6 +21,8 @@ use crate::{
 
 const SLICE_ROWS: usize = 64;
 const LANES: usize = 16;
+/// A decoding step streams its state from memory, in an order that hardware prefetchers miss.
+const BYTES_AHEAD: usize = 8192;
 
 pub(crate) fn scratch_shape(_tuning: Tuning, _sizes: DeltaSizes) -> [usize; 3] {
     [0; 3]
@@ -82,6 +85,7 @@ impl<'a> Token<'a> {
             let k = f32x16::from_slice(simd, k);
             for row in 0..N {
                 let entries = &mut rows[row].0[index];
+                prefetch(entries.as_ptr().cast::<u8>().wrapping_add(BYTES_AHEAD));
                 let decayed = f32x16::from_slice(simd, entries) * self.decay;
                 k.mul_add(updates[row], decayed).store_slice(entries);
             }

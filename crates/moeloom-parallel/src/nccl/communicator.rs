@@ -33,9 +33,8 @@ impl Communicator {
         let (functions, mut id) = (Functions::get()?, UniqueId([0; 128]));
         if placement.rank == 0 {
             // SAFETY: the pointer is to a live local.
-            cuda.with_stream(|_| {
-                functions.check(unsafe { (functions.unique_id)(&mut id) }, "make an id")
-            })?;
+            let status = cuda.with_stream(|_| Ok(unsafe { (functions.unique_id)(&mut id) }))?;
+            functions.check(status, "make an id")?;
         }
         placement.share(&mut id.0, deadline)?;
         let mut own = Self { functions, handle: ptr::null_mut(), cuda: cuda.clone(), deadline };
@@ -43,10 +42,8 @@ impl Communicator {
             (placement.ranks as i32, placement.rank as i32, &mut Config::non_blocking());
         cuda.with_stream(|_| {
             // SAFETY: the pointers are to live values, and the GPU's context is current.
-            functions.check(
-                unsafe { (functions.init)(&mut own.handle, ranks, id, rank, config) },
-                "start",
-            )?;
+            let status = unsafe { (functions.init)(&mut own.handle, ranks, id, rank, config) };
+            functions.check(status, "start")?;
             own.wait("the other ranks to connect", || Ok(true))
         })?;
         Ok(own)
@@ -92,10 +89,8 @@ impl Communicator {
         loop {
             let mut state = 0;
             // SAFETY: the communicator is live, and the pointer is to a live local.
-            self.functions.check(
-                unsafe { (self.functions.state)(self.handle, &mut state) },
-                "report its state",
-            )?;
+            let status = unsafe { (self.functions.state)(self.handle, &mut state) };
+            self.functions.check(status, "report its state")?;
             self.functions.check(state, "reach the other ranks")?;
             if state != IN_PROGRESS && is_done()? {
                 return Ok(());
