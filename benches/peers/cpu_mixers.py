@@ -43,11 +43,11 @@ def main() -> None:
     for op, tokens, make in [
         ("attention-decode", 4096, partial(attention, 1, 4096)),
         ("attention", 512, partial(attention, 512, 512)),
-        ("attention", 2048, partial(attention, 2048, 2048)),
         ("delta-rule-step", 1, partial(delta_rule, recurrent, 1, 1)),
         ("delta-rule", 512, partial(delta_rule, chunked, 1, 512)),
     ]:
-        copies = max(1, COLD_BYTES // make()[1])
+        # Only decoding is quick enough for cold caches to matter.
+        copies = COLD_BYTES // make()[1] if op.endswith(("decode", "step")) else 1
         compare(binary, f"{op} --tokens {tokens}", [make()[0] for _ in range(copies)])
 
 

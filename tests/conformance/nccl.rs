@@ -35,10 +35,11 @@ fn run_rank(placement: &Placement) -> Result<()> {
     check_records(transport)?;
     check_layers(transport)?;
 
-    // Rank 1 dies without a word.
+    // Rank 1 dies without a word, once its last records have had time to leave.
     let traffic = Traffic::new(transport, SPECS[0], 1, |_, _| 3)?;
     traffic.finish(transport)?;
     if placement.rank == 1 {
+        std::thread::sleep(Duration::from_millis(300));
         std::process::exit(0);
     }
     for _ in 0..2 {

@@ -30,8 +30,11 @@ struct AllWorkspaces {
 
 impl Drop for AllWorkspaces {
     fn drop(&mut self) {
-        // Waits in the kernels have a deadline. A fault has no one left to be reported to.
-        drop(self.device.synchronize());
+        // Synchronising would swallow a fault that the next read-back must report. The kernels'
+        // own deadlines end this wait.
+        while self.device.as_cuda().is_some_and(|cuda| cuda.is_idle() == Ok(false)) {
+            std::thread::yield_now();
+        }
     }
 }
 

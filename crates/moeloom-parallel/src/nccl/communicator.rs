@@ -40,13 +40,13 @@ impl Communicator {
         let mut own = Self { functions, handle: ptr::null_mut(), cuda: cuda.clone(), deadline };
         let (ranks, rank, config) =
             (placement.ranks as i32, placement.rank as i32, &mut Config::non_blocking());
-        cuda.with_stream(|_| {
+        let started = cuda.with_stream(|_| {
             // SAFETY: the pointers are to live values, and the GPU's context is current.
             let status = unsafe { (functions.init)(&mut own.handle, ranks, id, rank, config) };
             functions.check(status, "start")?;
             own.wait("the other ranks to connect", || Ok(true))
-        })?;
-        Ok(own)
+        });
+        started.inspect_err(|_| own.abort()).map(|()| own)
     }
 
     /// Sends the bytes of `outgoing[r]` to each rank r and fills `incoming[r]` from it, then waits
@@ -111,8 +111,15 @@ impl Communicator {
 }
 
 impl Drop for Communicator {
-    /// Unlike destroying it, aborting needs nothing of peers that may have died.
+    /// The last sends may still be on their way, so they get until the deadline to leave.
     fn drop(&mut self) {
+        if !self.handle.is_null() {
+            // SAFETY: the communicator is live, and takes no more transfers.
+            let status = unsafe { (self.functions.finalize)(self.handle) };
+            if self.functions.check(status, "finish").is_ok() {
+                drop(self.wait("the last transfers", || Ok(true)));
+            }
+        }
         self.abort();
     }
 }

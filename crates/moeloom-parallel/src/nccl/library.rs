@@ -57,6 +57,7 @@ pub(super) struct Functions {
     pub(super) init:
         unsafe extern "C" fn(*mut Communicator, c_int, UniqueId, c_int, *mut Config) -> c_int,
     pub(super) state: unsafe extern "C" fn(Communicator, *mut c_int) -> c_int,
+    pub(super) finalize: unsafe extern "C" fn(Communicator) -> c_int,
     pub(super) abort: unsafe extern "C" fn(Communicator) -> c_int,
     pub(super) group_start: unsafe extern "C" fn() -> c_int,
     pub(super) group_end: unsafe extern "C" fn() -> c_int,
@@ -88,6 +89,7 @@ impl Functions {
                 unique_id: *library.get("ncclGetUniqueId").map_err(missing)?,
                 init: *library.get("ncclCommInitRankConfig").map_err(missing)?,
                 state: *library.get("ncclCommGetAsyncError").map_err(missing)?,
+                finalize: *library.get("ncclCommFinalize").map_err(missing)?,
                 abort: *library.get("ncclCommAbort").map_err(missing)?,
                 group_start: *library.get("ncclGroupStart").map_err(missing)?,
                 group_end: *library.get("ncclGroupEnd").map_err(missing)?,
