@@ -12,6 +12,7 @@ mod concurrency;
 mod conv;
 mod copies;
 mod delta_rule;
+mod dense;
 mod dispatch;
 mod errors;
 mod experts;
@@ -23,6 +24,7 @@ mod grouped_routing;
 mod invariance;
 mod large_offsets;
 mod layer;
+mod models;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod properties;

@@ -148,11 +148,7 @@ impl HubModel {
             file.set_len(0)?;
         }
         let (done, body) = (file.metadata()?.len(), response.into_body());
-        let style = ProgressStyle::with_template(
-            "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
-        )?;
-        let bar = ProgressBar::new(done + body.content_length().unwrap_or(0)).with_position(done);
-        let bar = bar.with_style(style).with_message(name.to_owned());
+        let bar = byte_bar(name, done + body.content_length().unwrap_or(0))?.with_position(done);
         io::copy(&mut bar.wrap_read(body.into_reader()), &mut file)
             .context("the download stopped; run again to resume it")?;
         file.sync_all()?;
@@ -177,6 +173,14 @@ impl Files for HubModel {
             reason: format!("{error:#}"),
         })
     }
+}
+
+/// A progress bar on standard error, which shows only on a terminal.
+pub fn byte_bar(label: &str, bytes: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template(
+        "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+    )?;
+    Ok(ProgressBar::new(bytes).with_style(style).with_message(label.to_owned()))
 }
 
 fn is_commit(text: &str) -> bool {

@@ -1,8 +1,8 @@
 //! The options that every command takes.
 
-use std::str::FromStr;
+use std::{path::Path, str::FromStr};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use moeloom_core::{DType, Device};
 
 /// Where to run, and in what precision.
@@ -52,4 +52,19 @@ impl FromStr for DeviceChoice {
 
 fn parse_dtype(text: &str) -> Result<DType, &'static str> {
     DType::FLOATS.into_iter().find(|dtype| dtype.name() == text).ok_or("expected bf16, f16 or f32")
+}
+
+/// Refuses, before any work is done, an output path that cannot be written or must not be replaced.
+pub fn check_destination(option: &str, output: &Path, input: Option<&Path>) -> Result<()> {
+    let (name, folder) =
+        (output.display(), output.parent().filter(|folder| !folder.as_os_str().is_empty()));
+    ensure!(folder.is_none_or(Path::is_dir), "the folder of {option} {name} does not exist");
+    if let Ok(existing) = output.canonicalize() {
+        ensure!(existing.is_file(), "{option} {name} is not a regular file");
+        ensure!(
+            input.and_then(|input| input.canonicalize().ok()) != Some(existing),
+            "{option} {name} would replace the input"
+        );
+    }
+    Ok(())
 }

@@ -27,10 +27,12 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub mod delta_rule;
+pub mod elementwise;
 pub mod expect;
 pub mod few_tokens;
 pub mod gates;
 pub mod gemm;
+pub mod indexed;
 pub mod matvec;
 pub mod norm;
 pub mod packing;

@@ -6,8 +6,9 @@ use std::{
 };
 
 use moeloom_core::Tensor;
+use serde_json::Value;
 
-use crate::{Error, MoeConfig, Result, TensorFile, config::read_json};
+use crate::{Error, ModelConfig, MoeConfig, Result, TensorFile, config::read_json};
 
 const CONFIG: &str = "config.json";
 const SINGLE_FILE: &str = "model.safetensors";
@@ -41,7 +42,8 @@ impl Files for PathBuf {
 /// An open checkpoint. Each shard is mapped when one of its tensors is first read.
 pub struct Checkpoint {
     files: Box<dyn Files>,
-    config: MoeConfig,
+    config_path: PathBuf,
+    config: Value,
     /// Each tensor's file. It is read on first use, so that a wrong layer costs no download.
     places: Option<HashMap<String, String>>,
     shards: HashMap<String, TensorFile>,
@@ -67,13 +69,53 @@ impl Checkpoint {
 
     /// Opens a checkpoint whose files come from anywhere, such as a model hub.
     pub fn from_files(files: Box<dyn Files>) -> Result<Self> {
-        let (_, path) = first_of(&*files, &[CONFIG])?;
-        Ok(Self { config: MoeConfig::read(path)?, files, places: None, shards: HashMap::new() })
+        let (_, config_path) = first_of(&*files, &[CONFIG])?;
+        Ok(Self {
+            config: read_json(&config_path)?,
+            config_path,
+            files,
+            places: None,
+            shards: HashMap::new(),
+        })
     }
 
-    /// The model's configuration.
-    pub fn config(&self) -> &MoeConfig {
-        &self.config
+    /// What the configuration says about the experts.
+    pub fn moe_config(&self) -> Result<MoeConfig> {
+        MoeConfig::parse(&self.config).map_err(|problem| Error::file(&self.config_path, problem))
+    }
+
+    /// What it says about the whole model. A feature that the decoder lacks is an error.
+    pub fn model_config(&self) -> Result<ModelConfig> {
+        ModelConfig::parse(&self.config).map_err(|problem| Error::file(&self.config_path, problem))
+    }
+
+    /// The tokens that end a text, by `config.json` and `generation_config.json` together.
+    pub fn end_tokens(&self) -> Result<Vec<u32>> {
+        let generation = self.optional_json("generation_config.json")?;
+        let listed = [&generation, &self.config, &self.config["text_config"]]
+            .map(|config| &config["eos_token_id"]);
+        let ids = listed
+            .into_iter()
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+        Ok(ids.filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+    }
+
+    /// The path of one of the checkpoint's files.
+    pub(crate) fn file(&self, name: &str) -> Result<PathBuf> {
+        first_of(&*self.files, &[name]).map(|(_, path)| path)
+    }
+
+    pub(crate) fn local_file(&self, name: &str) -> Option<PathBuf> {
+        self.files.local(name)
+    }
+
+    pub(crate) fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.files.local(name).map_or_else(|| self.files.fetch(name), |path| Ok(Some(path)))
+    }
+
+    /// The contents of a JSON file, or null if there is none.
+    pub(crate) fn optional_json(&self, name: &str) -> Result<Value> {
+        self.optional_file(name)?.map_or(Ok(Value::Null), |path| read_json(&path))
     }
 
     /// Whether there is a tensor of this name.

@@ -26,8 +26,8 @@ pub struct MoeConfig {
     pub top_k: usize,
     /// Whether the chosen experts' softmax weights are divided by their sum.
     pub renormalize: bool,
-    /// Whether each layer also has an expert that every token passes through.
-    pub has_shared_expert: bool,
+    /// The width of an expert that every token also passes through, if there is one.
+    pub shared_width: Option<usize>,
     dense_layers: Vec<usize>,
     sparse_step: usize,
 }
@@ -61,35 +61,15 @@ const FAMILIES: [Family; 5] = [
 ];
 
 impl MoeConfig {
-    /// Reads a `config.json`.
-    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        Self::parse(&read_json(path)?).map_err(|problem| Error::file(path, problem))
-    }
-
-    fn parse(outer: &Value) -> Result<Self, String> {
-        let model_type: String = field(outer, "model_type")?.ok_or("`model_type` is missing")?;
+    pub(crate) fn parse(outer: &Value) -> Result<Self, String> {
+        let model_type: String = required(outer, "model_type")?;
         let family =
             FAMILIES.iter().find(|family| family.model_type == model_type).ok_or_else(|| {
                 let known = FAMILIES.map(|family| family.model_type).join(", ");
                 format!("the model type is `{model_type}`, expected one of {known}")
             })?;
-        let config = outer.get("text_config").filter(|inner| inner.is_object()).unwrap_or(outer);
-        let size = |key: &str| match field::<usize>(config, key)? {
-            Some(0) => Err(format!("`{key}` is 0")),
-            size => size.ok_or_else(|| format!("`{key}` is missing")),
-        };
-        if let Some(activation) =
-            field::<String>(config, "hidden_act")?.filter(|name| name != "silu" && name != "swish")
-        {
-            return Err(format!("`hidden_act` is `{activation}`, but only `silu` is supported"));
-        }
-        if let Some(quantization) = field::<Value>(outer, "quantization_config")? {
-            let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
-            return Err(format!(
-                "the weights are quantised ({method}), but only bf16, f16 and f32 are supported"
-            ));
-        }
+        let config = text_config(outer)?;
+        let size = |key: &str| size(config, key);
         let experts_key = if config.get("num_local_experts").is_some() {
             "num_local_experts"
         } else {
@@ -110,8 +90,8 @@ impl MoeConfig {
             top_k,
             renormalize: family.always_renormalizes
                 || field(config, "norm_topk_prob")?.unwrap_or(false),
-            has_shared_expert: field::<usize>(config, "shared_expert_intermediate_size")?
-                .is_some_and(|width| width > 0),
+            shared_width: field(config, "shared_expert_intermediate_size")?
+                .filter(|&width| width > 0),
             dense_layers: field(config, "mlp_only_layers")?.unwrap_or_default(),
             sparse_step: field(config, "decoder_sparse_step")?.unwrap_or(1),
             model_type,
@@ -130,8 +110,38 @@ impl MoeConfig {
     }
 }
 
+/// The language model's part of a configuration, once it is known to ask for nothing exotic.
+pub(crate) fn text_config(outer: &Value) -> Result<&Value, String> {
+    let config = outer.get("text_config").filter(|inner| inner.is_object()).unwrap_or(outer);
+    if let Some(activation) =
+        field::<String>(config, "hidden_act")?.filter(|name| name != "silu" && name != "swish")
+    {
+        return Err(format!("`hidden_act` is `{activation}`, but only `silu` is supported"));
+    }
+    if let Some(quantization) = field::<Value>(outer, "quantization_config")? {
+        let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
+        return Err(format!(
+            "the weights are quantised ({method}), but only bf16, f16 and f32 are supported"
+        ));
+    }
+    Ok(config)
+}
+
+/// A count or a width. The limit keeps products of a few of them from overflowing.
+pub(crate) fn size(config: &Value, key: &str) -> Result<usize, String> {
+    const LIMIT: usize = 1 << 26;
+    match required(config, key)? {
+        size @ 1..=LIMIT => Ok(size),
+        size => Err(format!("`{key}` is {size}, expected 1 to {LIMIT}")),
+    }
+}
+
+pub(crate) fn required<T: DeserializeOwned>(config: &Value, key: &str) -> Result<T, String> {
+    field(config, key)?.ok_or_else(|| format!("`{key}` is missing"))
+}
+
 /// The value of `key`, unless it is absent or null.
-fn field<T: DeserializeOwned>(config: &Value, key: &str) -> Result<Option<T>, String> {
+pub(crate) fn field<T: DeserializeOwned>(config: &Value, key: &str) -> Result<Option<T>, String> {
     serde_json::from_value(config[key].clone()).map_err(|error| format!("`{key}`: {error}"))
 }
 

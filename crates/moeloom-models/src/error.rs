@@ -8,7 +8,7 @@ use std::{
 /// The result of reading a checkpoint.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a checkpoint or a tensor file could not be used.
+/// Why a checkpoint could not be read, or a model could not be run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message shows its fields")]
@@ -34,6 +34,24 @@ pub enum Error {
     /// The layer has a dense MLP.
     #[error("layer {layer} is dense: it has no experts")]
     DenseLayer { layer: usize },
+    /// The weights and the cache need more memory than the device has free.
+    #[error("the model needs {:.1} GB, but {device} has {:.1} GB free", *needed as f64 / 1e9, *free as f64 / 1e9)]
+    TooLarge { needed: u128, free: usize, device: String },
+    /// A sequence would be longer than the model's context, or than its own capacity.
+    #[error("{tokens} tokens do not fit the context of {limit}")]
+    TooLong { tokens: usize, limit: usize },
+    /// A token is not in the vocabulary.
+    #[error("token id {id} is out of range: the vocabulary has {vocabulary}")]
+    TokenOutOfRange { id: u32, vocabulary: usize },
+    /// There is no token to continue from.
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+    /// The model's values overflowed, or its weights are damaged.
+    #[error("the logits are not finite in {dtype}: the weights are damaged, or need a wider dtype")]
+    NotFinite { dtype: moeloom_core::DType },
+    /// Text could not be turned into tokens, or back.
+    #[error("{0}")]
+    Text(String),
     /// A tensor could not be made or moved.
     #[error(transparent)]
     Core(#[from] moeloom_core::Error),

@@ -1,8 +1,11 @@
 //! Finding one layer's router and experts among the ways in which checkpoints name them.
 
-use moeloom_ops::{DType, Device, Tensor, cast, copy};
+use moeloom_ops::{DType, Device, Tensor};
 
-use crate::{Checkpoint, MoeConfig, Result};
+use crate::{
+    Checkpoint, MoeConfig, Result,
+    loader::{Loader, PREFIXES, Source},
+};
 
 /// The weights of one layer's router and routed experts. A shared expert is not among them.
 #[derive(Clone, Debug)]
@@ -31,9 +34,6 @@ const GRANITE: [[&str; 3]; 2] = [
 const QWEN: [[&str; 3]; 1] =
     [["mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"]];
 
-/// What stands before `layers`: in a text model, in a multimodal one, and in one with no head.
-const PREFIXES: [&str; 4] = ["model.", "model.language_model.", "language_model.", ""];
-
 impl Checkpoint {
     /// The weights of `layer`, in `dtype` on `device`.
     ///
@@ -44,64 +44,79 @@ impl Checkpoint {
         dtype: DType,
         device: &Device,
     ) -> Result<MoeWeights> {
-        self.config().check_layer(layer)?;
-        let MoeConfig { hidden, intermediate, experts, .. } = *self.config();
-        let (prefix, [router, gate_up, down]) = self.find_names(layer)?;
-        let router = self.tensor(&format!("{prefix}{router}"), &[experts, hidden])?;
-        let [gate_up, down] =
-            if self.contains(&format!("{prefix}mlp.experts.0.gate_proj.weight"))? {
-                [
-                    self.stack(&prefix, &["gate_proj", "up_proj"], [intermediate, hidden], dtype)?,
-                    self.stack(&prefix, &["down_proj"], [hidden, intermediate], dtype)?,
-                ]
-            } else {
-                [
-                    self.tensor(
-                        &format!("{prefix}{gate_up}"),
-                        &[experts, intermediate.saturating_mul(2), hidden],
-                    )?,
-                    self.tensor(&format!("{prefix}{down}"), &[experts, hidden, intermediate])?,
-                ]
-            };
-        let place =
-            |tensor: &Tensor| -> Result<Tensor> { Ok(cast(tensor, dtype)?.to_device(device)?) };
-        Ok(MoeWeights { router: place(&router)?, gate_up: place(&gate_up)?, down: place(&down)? })
+        let config = self.moe_config()?;
+        config.check_layer(layer)?;
+        let names = MoeNames::find(self, &config, layer)?;
+        let router = names.router(self)?;
+        let loader = &mut Loader { source: self, dtype, device: Some(device), made: &mut |_| {} };
+        let [gate_up, down] = names.experts(loader)?;
+        Ok(MoeWeights {
+            router: loader.joined(std::slice::from_ref(&router), router.shape())?,
+            gate_up,
+            down,
+        })
     }
+}
 
-    /// The layer's prefix and naming. With none of them there it is the usual one, to be reported missing.
-    fn find_names(&mut self, layer: usize) -> Result<(String, [&'static str; 3])> {
-        let namings: &[_] = if self.config().model_type == "granitemoe" { &GRANITE } else { &QWEN };
+/// How one layer's tensors are named.
+pub(crate) struct MoeNames<'a> {
+    config: &'a MoeConfig,
+    prefix: String,
+    names: [&'static str; 3],
+}
+
+impl<'a> MoeNames<'a> {
+    /// With no naming present it gives the usual one, whose tensors are then reported missing.
+    pub(crate) fn find(
+        source: &mut dyn Source,
+        config: &'a MoeConfig,
+        layer: usize,
+    ) -> Result<Self> {
+        let namings: &[_] = if config.model_type == "granitemoe" { &GRANITE } else { &QWEN };
         let prefixes = PREFIXES.map(|model| format!("{model}layers.{layer}."));
         for prefix in &prefixes {
             for &names in namings {
                 for name in names {
-                    if self.contains(&format!("{prefix}{name}"))? {
-                        return Ok((prefix.clone(), names));
+                    if source.contains(&format!("{prefix}{name}"))? {
+                        return Ok(Self { config, prefix: prefix.clone(), names });
                     }
                 }
             }
         }
-        Ok((prefixes[0].clone(), namings[0]))
+        Ok(Self { config, prefix: prefixes[0].clone(), names: namings[0] })
     }
 
-    /// Joins matrices that are stored one by one: for each expert, the rows of each of `parts`.
-    fn stack(
-        &mut self,
-        prefix: &str,
-        parts: &[&str],
-        [rows, width]: [usize; 2],
-        dtype: DType,
-    ) -> Result<Tensor> {
-        let experts = self.config().experts;
-        let names = (0..experts).flat_map(|expert| {
-            parts.iter().map(move |part| format!("{prefix}mlp.experts.{expert}.{part}.weight"))
-        });
-        let matrices =
-            names.map(|name| self.tensor(&name, &[rows, width])).collect::<Result<Vec<_>>>()?;
-        let stacked = Tensor::empty(&[matrices.len(), rows, width], dtype, &Device::cpu())?;
-        for (index, matrix) in matrices.iter().enumerate() {
-            copy(matrix, &stacked.select(0, index)?)?;
-        }
-        Ok(stacked.reshape(&[experts, parts.len() * rows, width])?)
+    /// The router as it is stored.
+    pub(crate) fn router(&self, source: &mut dyn Source) -> Result<Tensor> {
+        source.tensor(
+            &format!("{}{}", self.prefix, self.names[0]),
+            &[self.config.experts, self.config.hidden],
+        )
+    }
+
+    /// `gate_up` and `down`.
+    pub(crate) fn experts(&self, loader: &mut Loader<'_>) -> Result<[Tensor; 2]> {
+        let (&MoeConfig { hidden, intermediate, experts, .. }, prefix) =
+            (self.config, &self.prefix);
+        let one_by_one =
+            loader.source.contains(&format!("{prefix}mlp.experts.0.gate_proj.weight"))?;
+        let mut load = |fused: &str, parts: &[&str], [rows, width]: [usize; 2]| {
+            let shape = [experts, parts.len() * rows, width];
+            if !one_by_one {
+                return loader.whole(&format!("{prefix}{fused}"), &shape);
+            }
+            let of_expert = |expert| {
+                parts.iter().map(move |part| format!("{prefix}mlp.experts.{expert}.{part}.weight"))
+            };
+            let matrices = (0..experts)
+                .flat_map(of_expert)
+                .map(|name| loader.source.tensor(&name, &[rows, width]));
+            let matrices = matrices.collect::<Result<Vec<_>>>()?;
+            loader.joined(&matrices, &shape)
+        };
+        Ok([
+            load(self.names[1], &["gate_proj", "up_proj"], [intermediate, hidden])?,
+            load(self.names[2], &["down_proj"], [hidden, intermediate])?,
+        ])
     }
 }

@@ -117,7 +117,11 @@ fn renormalisation_follows_the_model_type() {
     let renormalizes = |model_type, setting: Value| {
         let mut config = config(model_type);
         config["norm_topk_prob"] = setting;
-        Checkpoint::open(save(&config, &granite(), 1).path()).unwrap().config().renormalize
+        Checkpoint::open(save(&config, &granite(), 1).path())
+            .unwrap()
+            .moe_config()
+            .unwrap()
+            .renormalize
     };
     assert!(
         renormalizes("granitemoe", Value::Null) && renormalizes("qwen3_5_moe_text", Value::Null)
@@ -136,7 +140,7 @@ fn a_configuration_that_does_not_fit_is_refused() {
         ("hidden_size", Value::Null, "`hidden_size` is missing"),
         ("hidden_act", json!("gelu"), "only `silu` is supported"),
         ("num_experts_per_tok", json!(4), "there are 3 experts"),
-        ("num_local_experts", json!(1u64 << 40), "over the limit of 4096"),
+        ("num_local_experts", json!(5000), "over the limit of 4096"),
         ("quantization_config", json!({"quant_method": "fp8"}), "quantised (fp8)"),
     ] {
         let mut config = config("granitemoe");

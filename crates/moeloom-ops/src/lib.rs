@@ -30,11 +30,13 @@ mod attention;
 mod check;
 mod conv;
 mod delta_rule;
+mod dense;
 mod dispatch;
 mod experts;
 mod gates;
 mod gradient;
 mod grouped_matmul;
+mod indexed;
 mod inference;
 mod layout;
 mod matvec;
@@ -51,6 +53,7 @@ pub use delta_rule::{
     DeltaRuleInputs, HeadOrder, gated_delta_rule, gated_delta_rule_into,
     gated_delta_rule_workspace_bytes,
 };
+pub use dense::{linear, linear_into, scale_add_into, swiglu_into};
 pub use dispatch::{CombineGradientStrategy, CombineGradients, Dispatched};
 pub use experts::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients, SwiGluExperts};
 pub use gates::{
@@ -63,6 +66,7 @@ pub use grouped_matmul::{
     GroupedMatmulGradients, grouped_matmul_nt, grouped_matmul_nt_backward, grouped_matmul_nt_into,
     grouped_matmul_nt_workspace_bytes,
 };
+pub use indexed::{increment, put_rows, take_rows};
 pub use inference::{moe_forward, moe_forward_into, moe_workspace_bytes};
 pub use layout::{cast, contiguous, copy};
 pub use matvec::{matvec, matvec_into};

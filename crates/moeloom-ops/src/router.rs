@@ -35,7 +35,7 @@ pub struct RouterGradients {
 }
 
 /// `output = input · weightᵀ`.
-fn project(input: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+pub(crate) fn project(input: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
     gemm::project(Projection {
         packing: None,
         input: Operand::in_order(input),

@@ -40,9 +40,11 @@ pub(super) struct Step {
     pub(super) sustained: bool,
     /// The bytes that it keeps for a backward pass.
     pub(super) saved_bytes: Option<usize>,
+    /// Further results, by name.
+    pub(super) figures: Vec<(&'static str, f64)>,
 }
 
-type Kernels = Vec<(String, Duration)>;
+pub(super) type Kernels = Vec<(String, Duration)>;
 
 impl Bench {
     pub(super) fn new(args: Args, device: Device) -> Self {
@@ -123,7 +125,26 @@ impl Bench {
         Ok((times, Kernels::new()))
     }
 
-    fn report(&mut self, step: &Step, micros: f64, kernels: &Kernels) -> Result<()> {
+    /// With `--kernels`, the total time of each kind of kernel that `work` launches, longest first.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(super) fn kernel_totals(
+        &self,
+        work: impl FnOnce() -> moeloom_core::Result<()>,
+    ) -> Result<Kernels> {
+        #[cfg(feature = "cuda")]
+        if let Some(cuda) = self.device.as_cuda().filter(|_| self.args.kernels) {
+            let mut totals = std::collections::BTreeMap::<_, Duration>::new();
+            for (name, time) in cuda.profile(work)? {
+                *totals.entry(name).or_default() += time;
+            }
+            let mut totals = Kernels::from_iter(totals);
+            totals.sort_by_key(|&(_, time)| std::cmp::Reverse(time));
+            return Ok(totals);
+        }
+        Ok(Kernels::new())
+    }
+
+    pub(super) fn report(&mut self, step: &Step, micros: f64, kernels: &Kernels) -> Result<()> {
         let Step { shape, tokens, .. } = step;
         let rate = |amount: f64, unit: f64| (amount > 0.0).then(|| round(amount / micros / unit));
         let (tflops, gb_per_s) = (rate(step.flops, 1e6), rate(step.bytes as f64, 1e3));
@@ -138,6 +159,7 @@ impl Bench {
                 "skewed": self.args.skewed.then_some(true), "portable": self.args.portable.then_some(true),
                 "kernels": self.args.kernels.then(|| kernels.collect::<Vec<_>>()),
             });
+            step.figures.iter().for_each(|&(name, value)| line[name] = round(value).into());
             line.as_object_mut()
                 .into_iter()
                 .for_each(|fields| fields.retain(|_, value| !value.is_null()));
@@ -158,6 +180,9 @@ impl Bench {
             "{operator:<22} {shape:<18} {tokens:>7} {:>10} {tflops:>8} {gb_per_s:>8}",
             round(micros)
         )?;
+        for &(name, value) in &step.figures {
+            writeln!(out, "    {name:<45} {:>10}", round(value))?;
+        }
         for (name, micros) in kernels {
             writeln!(out, "    {name:<45} {micros:>10}")?;
         }

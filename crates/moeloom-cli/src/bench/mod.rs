@@ -3,6 +3,7 @@
 mod harness;
 mod layer;
 mod mixers;
+mod model;
 mod parallel;
 mod skew;
 mod small;
@@ -17,8 +18,14 @@ use crate::options::Target;
 /// An operator's name, and the function that times it on every shape and token count asked for.
 type Operator = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const OPERATORS: &[&[Operator]] =
-    &[layer::OPERATORS, steps::OPERATORS, small::OPERATORS, mixers::OPERATORS, parallel::OPERATORS];
+const OPERATORS: &[&[Operator]] = &[
+    layer::OPERATORS,
+    steps::OPERATORS,
+    small::OPERATORS,
+    mixers::OPERATORS,
+    parallel::OPERATORS,
+    model::OPERATORS,
+];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
 
 /// Time operators

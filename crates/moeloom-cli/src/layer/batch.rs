@@ -137,18 +137,3 @@ impl Batch {
         [&self.leading[..], &[width]].concat()
     }
 }
-
-/// Refuses, before any work is done, an output path that cannot be written or must not be replaced.
-pub(super) fn check_destination(output: &Path, input: Option<&Path>) -> Result<()> {
-    let (name, folder) =
-        (output.display(), output.parent().filter(|folder| !folder.as_os_str().is_empty()));
-    ensure!(folder.is_none_or(Path::is_dir), "the folder of --output {name} does not exist");
-    if let Ok(existing) = output.canonicalize() {
-        ensure!(existing.is_file(), "--output {name} is not a regular file");
-        ensure!(
-            input.and_then(|input| input.canonicalize().ok()) != Some(existing),
-            "--output {name} would replace the input"
-        );
-    }
-    Ok(())
-}

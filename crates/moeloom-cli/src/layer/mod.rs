@@ -76,7 +76,7 @@ struct Results {
 pub fn run(args: &Args) -> Result<()> {
     let (device, dtype) = (args.target.device()?, args.target.dtype);
     if let Some(output) = &args.output {
-        batch::check_destination(output, args.input.as_deref())?;
+        crate::options::check_destination("--output", output, args.input.as_deref())?;
     }
     let given = args.input.as_deref().map(|path| Batch::read(path, dtype)).transpose()?;
     let mut random = Random::new(args.seed, &Device::cpu());
@@ -129,8 +129,8 @@ impl Weights {
     fn read(model: &Path, layer: usize, dtype: DType) -> Result<Self> {
         let mut checkpoint = open_checkpoint(model)?;
         let weights = checkpoint.moe_weights(layer, dtype, &Device::cpu())?;
-        let config = checkpoint.config();
-        let remark = if config.has_shared_expert { ", without its shared expert" } else { "" };
+        let config = checkpoint.moe_config()?;
+        let remark = if config.shared_width.is_some() { ", without its shared expert" } else { "" };
         Ok(Self {
             origin: format!("{}, layer {layer}{remark}", model.display()),
             shape: LayerShape::new([
