@@ -212,7 +212,8 @@ __device__ __forceinline__ void scan(const DeltaParams& p) {
   if (begin == end) return;
   const uint32_t chunks = (end - begin - 1) / kChunk + 1;
   // Both roles meet once for each chunk: it has arrived, and the one before it is done with.
-  const auto meet = [] { sync_threads(1, blockDim.x); };
+  // They do so from different instructions, which only the unaligned barrier allows.
+  const auto meet = [] { asm volatile("barrier.sync 1;" ::: "memory"); };
   const auto next_slot = [&](uint32_t slot) { return slot + 1 == p.stages ? 0 : slot + 1; };
 
   if (warp >= warps) {

@@ -28,14 +28,14 @@ struct PortableParams {
 // Fills the chunk at `target` with `valid` bytes from `source`, then zeros, at any alignment.
 __device__ __forceinline__ void copy_partly(uint32_t target, const char* source, uint32_t valid,
                                             uint32_t alignment) {
-  if (alignment == 16) {
-    copy_async(target, source, valid);
-  } else if (alignment >= 4) {
+  // cp.async can take part of a chunk, but counts as reading all of it.
+  if (valid == 0 || (valid == 16 && alignment == 16)) {
+    copy_chunk_async(target, source - reinterpret_cast<uint64_t>(source) % 16, valid);
+  } else if (valid == 16 && alignment >= 4) {
 #pragma unroll 1
     for (uint32_t done = 0; done < 16; done += alignment) {
-      const uint32_t bytes = min(valid - min(valid, done), alignment);
-      alignment == 8 ? copy_async<8>(target + done, source + done, bytes)
-                     : copy_async<4>(target + done, source + done, bytes);
+      alignment == 8 ? copy_async<8>(target + done, source + done, 8)
+                     : copy_async<4>(target + done, source + done, 4);
     }
   } else {
     const auto half = [=](uint32_t i) -> uint32_t {
