@@ -48,7 +48,13 @@ GRANITE = COMMON | {
     "logits_scaling": 6.0,
 }
 QWEN3 = COMMON | EXPERTS | {"head_dim": 24, "intermediate_size": 40}
-VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 64}
+VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
 TIED = {"tie_word_embeddings": True}
 
 # The model's class, its configuration, and whether experts are saved as their authors published them.
@@ -58,7 +64,11 @@ VARIANTS: list[tuple[str, dict[str, Any], bool]] = [
     ("Qwen3MoeForCausalLM", QWEN3 | {"norm_topk_prob": True}, True),
     ("Qwen3MoeForCausalLM", QWEN3 | TIED | {"mlp_only_layers": [0]}, False),
     ("Qwen3_5MoeForCausalLM", HYBRID_MOE | TIED, True),
-    ("Qwen3_5MoeForConditionalGeneration", {"text_config": HYBRID_MOE, "vision_config": VISION}, False),
+    (
+        "Qwen3_5MoeForConditionalGeneration",
+        {"text_config": HYBRID_MOE, "vision_config": VISION},
+        False,
+    ),
     ("Qwen3_5ForCausalLM", HYBRID | {"intermediate_size": 40}, False),
     (
         "Qwen3_5ForConditionalGeneration",

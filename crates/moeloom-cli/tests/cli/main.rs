@@ -1,5 +1,6 @@
 //! The `moeloom` binary, run as users run it.
 
+mod generate;
 mod hub;
 mod layer;
 mod sandbox;

@@ -96,8 +96,13 @@ impl Sandbox {
     }
 
     fn run(&self, arguments: &str) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_moeloom"));
         command.args(arguments.split(' ')).current_dir(self.folder.path());
-        command.env_clear().envs(self.environment.iter().cloned()).output().unwrap()
+        command.env_clear().envs(self.environment.iter().cloned());
+        command
     }
 }
