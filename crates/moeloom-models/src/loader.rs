@@ -21,6 +21,8 @@ impl Source for Checkpoint {
     }
 }
 
+const PAGE: usize = 4096;
+
 /// What stands before `layers`: in a text model, in a multimodal one, and in one with no head.
 pub(crate) const PREFIXES: [&str; 4] = ["model.", "model.language_model.", "language_model.", ""];
 
@@ -61,6 +63,12 @@ impl Loader<'_> {
                 whole
             }
         };
+        if self.device.is_some_and(Device::is_cpu) {
+            // Mapped pages are brought in now, or the first tokens would wait for each expert.
+            std::hint::black_box(
+                tensor.host_bytes()?.iter().step_by(PAGE).fold(0, |any, byte| any | byte),
+            );
+        }
         (self.made)(tensor.bytes());
         Ok(tensor)
     }

@@ -16,6 +16,7 @@ use super::{
     },
     lines::{Input, Output},
     math::{exp, maximum, reduce},
+    parallel::{WORTH_A_THREAD, share},
     vectorized,
 };
 use crate::attention::{AttentionSizes, CausalAttention};
@@ -192,7 +193,7 @@ pub(crate) fn causal_attention(
     };
     let (output, tiles) = (Output::new(job.output)?, sizes.rows().div_ceil(BLOCK_ROWS));
     let splits_context = tiles * sizes.kv_heads < 2 * rayon::current_num_threads();
-    (0..tiles * sizes.kv_heads).into_par_iter().with_max_len(1).try_for_each(|task| {
+    let attend = |task: usize| {
         // Later rows see more keys, so they go first.
         let (kv_head, first) =
             (task % sizes.kv_heads, (tiles - 1 - task / sizes.kv_heads) * BLOCK_ROWS);
@@ -207,5 +208,11 @@ pub(crate) fn causal_attention(
             unsafe { output.part(index, 0, sizes.width) }.store(isa, sums);
         }
         Ok(())
-    })
+    };
+    let (tasks, failure) = (tiles * sizes.kv_heads, std::sync::OnceLock::new());
+    let cost =
+        (sizes.rows().min(BLOCK_ROWS) + 16).saturating_mul(problem.context * sizes.width) / 8;
+    let threads = (tasks.saturating_mul(cost) / WORTH_A_THREAD).min(rayon::current_num_threads());
+    share(threads, tasks, &|task| drop(attend(task).map_err(|error| failure.set(error))));
+    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -74,6 +74,14 @@ impl<'a> Line<'a> {
         &self.bytes[..count * self.dtype.size()]
     }
 
+    /// Like [`Line::dense_bytes`] for any one of evenly spaced lines, of which `second` is the next.
+    #[inline]
+    pub(crate) fn dense_runs(self, second: Self, count: usize) -> impl Fn(usize) -> &'a [u8] {
+        let (pitch, length) =
+            (self.bytes.len() - second.bytes.len(), self.dense_bytes(count).len());
+        move |index| &self.bytes[index * pitch..][..length]
+    }
+
     /// The first `values.len()` elements: in place if they are dense `f32`, or else in `values`.
     pub(crate) fn widened<'b>(self, isa: Isa, values: &'b mut [f32]) -> &'b [f32]
     where

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::lines::{LineMut, Output};
 
 /// The elements that take about as long to stream as a sleeping thread takes to wake.
-const WORTH_A_THREAD: usize = 1 << 17;
+pub(crate) const WORTH_A_THREAD: usize = 1 << 17;
 /// Several pieces for each thread even out threads that start late or run slowly.
 const PIECES_PER_THREAD: usize = 16;
 

@@ -39,7 +39,7 @@ impl Arithmetic {
 /// `left · right` over some rows and columns and the whole depth.
 pub(crate) struct Block<'a> {
     pub left: Factor<'a>,
-    /// One right side, or two that an epilogue needs together.
+    /// One right side, or two that an epilogue needs together. Lines along the depth are evenly spaced.
     pub right: &'a [Factor<'a>],
     pub rows: Range<usize>,
     pub columns: Range<usize>,
@@ -193,10 +193,15 @@ impl Pass<'_, '_> {
         let count = sums_pitch - side_width + columns.len().next_multiple_of(STRIP);
         let source =
             |column: usize| (block.right[column / side_width], columns.start + column % side_width);
-        let runs: Vec<&[u8]> = (0..count)
-            .map(source)
-            .map(|(side, outer)| packer.run(side, outer.min(columns.end - 1)))
-            .collect();
+        let mut runs = Vec::with_capacity(sums_pitch);
+        for side in block.right {
+            let [first, second] = [0, 1].map(|index| {
+                (side.at)((columns.start + index).min(columns.end - 1), packer.depth.start)
+            });
+            let run = first.dense_runs(second, packer.depth.len());
+            runs.extend((0..side_width).map(|index| run(index.min(columns.len() - 1))));
+        }
+        runs.truncate(count);
         let ahead = &mut Lookahead::new(&runs);
         ahead.fetch(STRIP * runs[0].len().div_ceil(64 * BURST));
         if rows <= TILE_ROWS && packer.is_words(runs[0]) {
