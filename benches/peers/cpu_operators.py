@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from cpu_timing import compare
+from cpu_timing import Step, compare
 from torch import Tensor
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -59,6 +59,17 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     x[..., :32], x[..., 32:64] = low * cos - high * sin, high * cos + low * sin
 
 
+def own_output(peer: Callable[..., object], inputs: list[Tensor]) -> Step:
+    """A step that keeps its result until its next turn, so that its output is as cold as moeloom's."""
+    kept: list[object] = []
+
+    def step() -> None:
+        kept.clear()
+        kept.append(peer(*inputs))
+
+    return step
+
+
 def cases() -> list[Case]:
     row_argmax = partial(torch.argmax, dim=-1)
     found = [Case("argmax", "151936", n, "f32", row_argmax, [(n, 151936)]) for n in (1, 16, 128)]
@@ -96,7 +107,7 @@ def main() -> None:
             # Values below 1 keep repeated work in place finite.
             inputs = [torch.rand(size, dtype=DTYPES[dtype]) - 0.5 for size in shapes]
             copies = max(1, min(256, COLD_BYTES // sum(tensor.nbytes for tensor in inputs)))
-            steps = [partial(peer, *(tensor.clone() for tensor in inputs)) for _ in range(copies)]
+            steps = [own_output(peer, [x.clone() for x in inputs]) for _ in range(copies)]
             compare(args.binary, f"{op} --shape {shape} --tokens {tokens} --dtype {dtype}", steps)
 
 

@@ -28,14 +28,14 @@ pub(crate) fn elementwise(
         let b = second.as_ref().map_or(a, |second| second.widened(isa, row, &mut line, spare));
         match formula {
             Formula::ScaledSum { scale, addend: None } => {
-                line.store_each(isa, a, b, |a, _| a * scale)
+                line.store_each(isa, a, b, move |a, _| a * scale)
             }
             Formula::ScaledSum { scale, .. } => line.store_each(
                 isa,
                 a,
                 b,
                 #[inline(always)]
-                |a, b| a.mul_add(scale, b),
+                move |a, b| a.mul_add(scale, b),
             ),
             Formula::SwiGlu { .. } => {
                 let opening = logits
@@ -46,7 +46,7 @@ pub(crate) fn elementwise(
                     a,
                     b,
                     #[inline(always)]
-                    |gate, up| silu(gate) * up * opening,
+                    move |gate, up| silu(gate) * up * opening,
                 );
             }
         }

@@ -28,7 +28,7 @@ pub(crate) fn sigmoid_gate(
         let values = source.widened(isa, row, &mut line, values);
         if let Gate::ByToken(_) = gate {
             let opening = sigmoid(logits.line([row / heads], 0).widened(isa, &mut spare[..1])[0]);
-            line.store_each(isa, values, values, |value, _| value * opening);
+            line.store_each(isa, values, values, move |value, _| value * opening);
         } else {
             let logits = logits.row(row).widened(isa, spare);
             line.store_each(

@@ -221,12 +221,20 @@ impl LineMut<'_> {
         b: &[f32],
         value: impl Fn(f32, f32) -> f32,
     ) {
-        with_format!(self.dtype, F => {
-            let line = self.dense::<<F as Format>::Bits>();
-            vectorized!(isa, for ((bits, &a), &b) in line.iter_mut().zip(a).zip(b) {
-                *bits = F::narrow(value(a, b));
-            })
-        })
+        // As arguments, the slices and the captured values are known not to alias, so this vectorises.
+        #[inline(always)]
+        fn store<F: Format>(
+            line: &mut [F::Bits],
+            a: &[f32],
+            b: &[f32],
+            value: impl Fn(f32, f32) -> f32,
+        ) {
+            let (a, b) = (&a[..line.len()], &b[..line.len()]);
+            for index in 0..line.len() {
+                line[index] = F::narrow(value(a[index], b[index]));
+            }
+        }
+        with_format!(self.dtype, F => vectorized!(isa, store::<F>(self.dense(), a, b, value)))
     }
 
     /// Fills `values` with the first elements, for operators that work in place.

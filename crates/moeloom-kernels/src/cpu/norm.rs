@@ -27,7 +27,7 @@ pub(crate) fn norm(tuning: Tuning, job: Norm<'_>) -> Result<()> {
     };
     let normalize = |values: &[f32], line: &mut LineMut<'_>| {
         let scale = scale_of(values);
-        line.store_each(isa, values, weight, |value, weight| value * scale * weight);
+        line.store_each(isa, values, weight, move |value, weight| value * scale * weight);
     };
     let cost = 2 * width + 128;
 
@@ -60,7 +60,7 @@ pub(crate) fn norm(tuning: Tuning, job: Norm<'_>) -> Result<()> {
                         *factor = weight * silu(*factor);
                     }
                 );
-                line.store_each(isa, values, factors, |value, factor| value * scale * factor);
+                line.store_each(isa, values, factors, move |value, factor| value * scale * factor);
             });
         }
         _ => for_each_row([output], cost, width, |row, [mut line], scratch| {
