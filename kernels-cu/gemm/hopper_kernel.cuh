@@ -165,7 +165,8 @@ class HopperBlock {
       uint32_t until_wanted = steps - min(steps, kLookahead);
       Form::template load_tile<kPaired>(p_, tile, rank(), [&] {
         __syncwarp();
-        if (until_wanted-- == 0 && elect_lane()) barrier(control_.tile_wanted).arrive();
+        if (until_wanted-- == 0 && rank() == 0 && elect_lane())
+          barrier(control_.tile_wanted).arrive();
         const StageLoader<kPaired> loader = {stage(ring.slot), barrier(control_.filled[ring.slot])};
         barrier(control_.drained[ring.slot]).wait(ring.parity ^ 1);
         ring.advance(p_.stages);
