@@ -32,10 +32,13 @@ fn check(logits: &Tensor) -> Result<()> {
     Ok(())
 }
 
+/// The value of most of a row, the places that differ, and the answer.
+type Case<'a> = (f32, &'a [(usize, f32)], usize);
+
 fn ties_and_special_values(device: &Device) -> Result<()> {
     for width in [4, 257, 3072, 32001, 151_936] {
         let (middle, last) = (width / 2, width - 1);
-        let cases: [(f32, &[(usize, f32)], usize); 11] = [
+        let cases: [Case<'_>; 11] = [
             (0.0, &[], 0),
             (0.0, &[(last, 1.0)], last),
             (0.0, &[(1, 2.0), (middle, 2.0), (last, 2.0)], 1),

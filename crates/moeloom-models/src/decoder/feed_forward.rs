@@ -8,9 +8,10 @@ use moeloom_ops::{
 use super::{Columns, ModelConfig, Pass};
 use crate::{MoeConfig, Result, loader::Loader, moe_weights::MoeNames};
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
 pub(super) enum FeedForward {
     Dense { gate: Tensor, up: Tensor, down: Tensor },
-    Sparse(Box<Sparse>),
+    Sparse(Sparse),
 }
 
 pub(super) struct Sparse {
@@ -29,7 +30,7 @@ impl FeedForward {
         index: usize,
     ) -> Result<Self> {
         if let Some(moe) = model.moe.as_ref().filter(|moe| moe.check_layer(index).is_ok()) {
-            return Ok(Self::Sparse(Box::new(Sparse::load(loader, moe, layer, index)?)));
+            return Ok(Self::Sparse(Sparse::load(loader, moe, layer, index)?));
         }
         let (hidden, width) = (model.hidden, model.dense_width);
         let mut matrix = |part: &str, shape: [usize; 2]| {
@@ -40,6 +41,14 @@ impl FeedForward {
             up: matrix("up", [width, hidden])?,
             down: matrix("down", [hidden, width])?,
         })
+    }
+
+    /// The weights that it reads first.
+    pub(super) fn first_weights(&self) -> &Tensor {
+        match self {
+            Self::Sparse(sparse) => &sparse.projection,
+            Self::Dense { gate, .. } => gate,
+        }
     }
 
     pub(super) fn forward(&self, x: &Tensor, pass: &mut Pass<'_>) -> moeloom_ops::Result<Tensor> {

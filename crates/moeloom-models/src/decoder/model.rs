@@ -33,6 +33,7 @@ struct Layer {
     feed_forward: FeedForward,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
 enum Mixer {
     Attention(Attention),
     Delta(Delta),
@@ -155,9 +156,10 @@ impl Model {
         let mut update = None;
         for (layer, states) in self.layers.iter().zip(states) {
             let x = add_and_normalize(update.as_ref(), &layer.norms[0])?;
+            let next = layer.feed_forward.first_weights();
             let mixed = match &layer.mixer {
-                Mixer::Attention(attention) => attention.forward(&x, &states[0], pass)?,
-                Mixer::Delta(delta) => delta.forward(&x, &states[0], &states[1])?,
+                Mixer::Attention(attention) => attention.forward(&x, &states[0], pass, next)?,
+                Mixer::Delta(delta) => delta.forward(&x, &states[0], &states[1], next)?,
             };
             update = Some(
                 layer
