@@ -21,9 +21,8 @@ impl MoeLayer {
         experts: SwiGluExperts,
         routing: impl Into<Routing>,
     ) -> Result<Self> {
-        let layer = Self { router: Router::new(router, routing)?, experts };
-        // Sizing a workspace checks that the two fit each other.
-        layer.workspace_bytes(0).map(|_| layer)
+        let router = Router::new(router, routing)?;
+        router.check_fits(&experts).map(|()| Self { router, experts })
     }
 
     /// The router.

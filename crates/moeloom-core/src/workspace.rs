@@ -1,6 +1,6 @@
 //! Scratch memory that the caller owns.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use crate::{DType, Device, Error, Result, Shape, Tensor, storage::Storage};
 
@@ -87,12 +87,16 @@ impl Carver<'_> {
         Error::check_limit("the workspace's size in bytes", end, isize::MAX as usize)?;
         self.used = (end as usize).next_multiple_of(ALIGNMENT);
         let Some(buffer) = self.buffer else {
-            return Ok(Tensor::over(Storage::new(0, 0, Box::new(())), checked, dtype, self.device));
+            static NOTHING: LazyLock<Arc<Storage>> =
+                LazyLock::new(|| Storage::new(0, 0, Box::new(())));
+            return Ok(Tensor::over(NOTHING.clone(), checked, dtype, self.device));
         };
         if end > buffer.bytes() as u128 {
             let expected = format!("at least {end}: see the operator's `workspace_bytes`");
             return Err(Error::invalid("workspace", expected, format!("{} bytes", buffer.bytes())));
         }
-        Ok(buffer.reinterpret(start, shape, dtype)?.with_tuning(self.device.tuning()))
+        let tensor = buffer.reinterpret(start, shape, dtype)?;
+        let tuning = self.device.tuning();
+        Ok(if tensor.device().tuning() == tuning { tensor } else { tensor.with_tuning(tuning) })
     }
 }

@@ -52,7 +52,7 @@ fn carve(
     experts: &SwiGluExperts,
     tokens: usize,
 ) -> Result<(Tensor, RoutedScratch)> {
-    check::like("router", router.weight(), experts.gate(), &[experts.count(), experts.hidden()])?;
+    router.check_fits(experts)?;
     let scratch = RoutedScratch::carve(carver, experts, tokens, router.routing().top_k())?;
     Ok((aligned_rows(carver, [tokens, experts.count()], DType::F32)?, scratch))
 }

@@ -4,7 +4,7 @@ use moeloom_core::{DType, Result, Tensor};
 use moeloom_kernels::gemm::{self, Operand, Projection};
 
 use crate::{
-    Routing, RoutingPlan, RoutingTape, WeightGradient, check,
+    Routing, RoutingPlan, RoutingTape, SwiGluExperts, WeightGradient, check,
     layout::{aligned_rows, allocate, dense_rows, dense_weights},
 };
 
@@ -114,6 +114,11 @@ impl Router {
     fn tape(&self, tokens: &Tensor, logits: Tensor, plan: RoutingPlan) -> RouterTape {
         let routing = RoutingTape { plan, logits, options: self.routing.weight_options() };
         RouterTape { weight: self.weight.clone(), tokens: tokens.clone(), routing }
+    }
+
+    /// Checks that this router has the device, the dtype and the sizes of `experts`.
+    pub fn check_fits(&self, experts: &SwiGluExperts) -> Result<()> {
+        check::like("router", &self.weight, experts.gate(), &[experts.count(), experts.hidden()])
     }
 
     pub(crate) fn write_logits(&self, tokens: &Tensor, logits: &Tensor) -> Result<()> {

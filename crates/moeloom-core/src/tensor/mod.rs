@@ -180,9 +180,13 @@ impl Tensor {
 
     /// Whether the elements are in row-major order with no gaps.
     pub fn is_contiguous(&self) -> bool {
-        let expected = self.shape.contiguous_strides();
-        let fits = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == expected[axis];
-        self.elements() == 0 || (0..self.shape.len()).all(fits)
+        let mut dense = 1usize;
+        let mut fits = |(&dim, &stride): (&usize, &usize)| {
+            let expected = dense;
+            dense = dense.saturating_mul(dim);
+            dim == 1 || stride == expected
+        };
+        self.shape.iter().zip(&self.strides).rev().all(&mut fits) || self.elements() == 0
     }
 
     /// Whether neighbours along `axis` are neighbours in memory.

@@ -111,7 +111,8 @@ impl Tensor {
             return Err(Error::invalid("offset", format!("one aligned for {dtype}"), offset));
         }
         let strides = shape.contiguous_strides();
-        Ok(Self { dtype, shape, strides, offset: self.offset + offset, ..self.clone() })
+        let (storage, device) = (self.storage.clone(), self.device.clone());
+        Ok(Self { storage, device, dtype, shape, strides, offset: self.offset + offset })
     }
 
     /// The same memory, on this tensor's device with other kernel choices.

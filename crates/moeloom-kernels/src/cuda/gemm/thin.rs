@@ -38,8 +38,8 @@ pub(super) fn launch(gpu: Gpu<'_>, product: &Product, [rows, features]: [usize; 
     };
     let grid = [product.features.div_ceil(features), product.groups.rows.div_ceil(rows), 1];
     // compute-sanitizer takes an operand of wgmma to span 64 rows, even where it repeats the first 8.
-let slack = if gpu.properties().is_hopper() { 8 << 10 } else { 0 };
-let launch = Launch { grid, threads: 256, shared_memory: (96 << 10) + slack, cluster: 1 };
+    let slack = if gpu.properties().is_hopper() { 8 << 10 } else { 0 };
+    let launch = Launch { grid, threads: 256, shared_memory: (96 << 10) + slack, cluster: 1 };
     // SAFETY: the entry point checked the shapes, and `choice` that rows are whole aligned chunks.
     unsafe {
         gpu.launch(&IMAGE, &format!("thin_{rows}x{features}_{}", product.dtype), launch, &params)
