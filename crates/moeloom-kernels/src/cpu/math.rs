@@ -1,7 +1,7 @@
 //! Branch-free scalar functions that the compiler turns into vector code.
 //!
-//! None uses a fused multiply-add, so each gives the same bits on every instruction set, and in
-//! the tail of a loop as in its body.
+//! Every rounding is spelt out, so each gives the same bits on every instruction set, and in the
+//! tail of a loop as in its body.
 
 /// The partial sums of a reduction: a whole number of vectors on every instruction set.
 pub(crate) const LANES: usize = 32;
@@ -15,14 +15,17 @@ pub(crate) fn exp(x: f32) -> f32 {
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     const SMALLEST: f32 = -86.9;
     let clamped = x.clamp(SMALLEST, 89.0);
-    let shifted = clamped * std::f32::consts::LOG2_E + ROUNDER;
-    let n = shifted - ROUNDER;
-    let r = clamped - n * LN_2[0] - n * LN_2[1];
-    let high = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
-    let series = 1.0 + (r + r * r * (0.5 + r * (1.0 / 6.0 + r * high)));
+    let shifted = clamped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let n = ROUNDER - shifted;
+    let r = n.mul_add(LN_2[1], n.mul_add(LN_2[0], clamped));
+    // The series is doubled here, to make up for the halved power below.
+    let series = polynomial(
+        r,
+        [1.0, 1.0, 2.0, 6.0, 24.0, 120.0, 720.0, 5040.0].map(|factorial| 2.0 / factorial),
+    );
     // 2^n itself would overflow at n = 128, where the result can still be finite.
     let half_power = f32::from_bits(shifted.to_bits().wrapping_add(126) << 23);
-    if x < SMALLEST { 0.0 } else { series * half_power * 2.0 }
+    if x < SMALLEST { 0.0 } else { series * half_power }
 }
 
 #[inline(always)]
@@ -65,7 +68,7 @@ pub(crate) fn cosine_and_sine(turns: f64) -> (f32, f32) {
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     coefficients[..N - 1]
         .iter()
-        .rfold(coefficients[N - 1], |sum, coefficient| sum * x + coefficient)
+        .rfold(coefficients[N - 1], |sum, coefficient| sum.mul_add(x, *coefficient))
 }
 
 /// Folds `term(a[i], b[i])` into [`LANES`] partial results, and those pairwise into one.
