@@ -57,7 +57,7 @@ VISION = {
 }
 TIED = {"tie_word_embeddings": True}
 
-# The model's class, its configuration, and whether experts are saved as their authors published them.
+# The model's class, its configuration, and whether it is saved in its published layout.
 VARIANTS: list[tuple[str, dict[str, Any], bool]] = [
     ("GraniteMoeForCausalLM", GRANITE | TIED, True),
     ("GraniteMoeForCausalLM", GRANITE, False),
@@ -79,7 +79,7 @@ VARIANTS: list[tuple[str, dict[str, Any], bool]] = [
 
 
 def weights(shape: list[int], seed: int) -> torch.Tensor:
-    """Values that every dtype holds exactly: up to 1 in a vector, and up to 1/4 in anything larger."""
+    """Values that every dtype holds: up to 1 in a vector, and up to 1/4 in anything larger."""
     index = torch.arange(math.prod(shape))
     hashed = ((index + seed) * (index + 7) % 65_521) ** 2 % 65_521
     return ((hashed % 129 - 64) / (64 if len(shape) == 1 else 256)).view(shape)

@@ -35,10 +35,12 @@ def train(layer: torch.nn.Module, x: torch.Tensor) -> object:
 
 
 def steps(layer: torch.nn.Module, op: str, tokens: int) -> list[Step]:
-    """As in `moeloom bench`, small batches rotate through copies of the layer, to find them cold."""
+    """As in `moeloom bench`, small batches rotate through copies of the layer."""
     layers = [copy.deepcopy(layer) for _ in range(COPIES if tokens < 2048 else 1)]
     run = train if op == "moe-train" else infer
-    return [partial(run, own, torch.randn(1, tokens, HIDDEN, dtype=torch.bfloat16)) for own in layers]
+    return [
+        partial(run, own, torch.randn(1, tokens, HIDDEN, dtype=torch.bfloat16)) for own in layers
+    ]
 
 
 def main() -> None:

@@ -60,7 +60,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def own_output(peer: Callable[..., object], inputs: list[Tensor]) -> Step:
-    """A step that keeps its result until its next turn, so that its output is as cold as moeloom's."""
+    """A step that keeps its result until its next turn, so its output is as cold as ours."""
     kept: list[object] = []
 
     def step() -> None:
