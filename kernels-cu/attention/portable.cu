@@ -129,12 +129,14 @@ __device__ __forceinline__ void prefill(const AttentionParams& p) {
   }
 }
 
-// Each thread asks for one key or one value of the first stages.
+// Asks for the keys and values of each warp's first stage.
 template <typename T>
 __device__ __forceinline__ void prefetch_first_keys(const AttentionParams& p, const RowTile& tile) {
-  const uint32_t key = tile.first_key + threadIdx.x / 2;
-  const T* row = threadIdx.x % 2 ? p.v.at<T>(key, tile.kv_head) : p.k.at<T>(key, tile.kv_head);
-  if (key < tile.end_key) prefetch_range(row, p.width * sizeof(T));
+  const uint32_t key = tile.first_key + threadIdx.x;
+  if (key < min(tile.end_key, tile.first_key + blockDim.x / 2)) {
+    prefetch_range(p.k.at<T>(key, tile.kv_head), p.width * sizeof(T));
+    prefetch_range(p.v.at<T>(key, tile.kv_head), p.width * sizeof(T));
+  }
 }
 
 // The warps share 16 rows and take turns at 16 keys, each with a pipeline of its own. The block
