@@ -37,6 +37,7 @@ pub(super) struct Step {
     /// Its floating-point operations, or 0 if they are not its limit.
     pub(super) flops: f64,
     /// Times it after half a second of replays, as in a long run, and not in a short burst.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(super) sustained: bool,
     /// The bytes that it keeps for a backward pass.
     pub(super) saved_bytes: Option<usize>,
