@@ -36,7 +36,6 @@ pub mod indexed;
 pub mod matvec;
 pub mod norm;
 pub mod packing;
-pub mod prefetch;
 pub mod records;
 pub mod rope;
 pub mod routing;

@@ -73,7 +73,6 @@ pub use matvec::{matvec, matvec_into};
 pub use moeloom_core::*;
 pub use moeloom_kernels::{
     packing::NONE as NO_ROW,
-    prefetch::prefetch,
     routing::{MAX_EXPERTS, MAX_TOP_K},
 };
 pub use norm::{

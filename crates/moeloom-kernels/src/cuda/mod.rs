@@ -31,7 +31,6 @@ pub(crate) mod matvec;
 pub(crate) mod norm;
 mod operands;
 pub(crate) mod packing;
-pub(crate) mod prefetch;
 pub(crate) mod records;
 pub(crate) mod rope;
 pub(crate) mod routing;

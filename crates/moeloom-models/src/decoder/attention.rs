@@ -5,7 +5,7 @@ use moeloom_ops::{
     sigmoid_gate_elements_into, text_rope,
 };
 
-use super::{Columns, ModelConfig, Pass, config::AttentionConfig, fetch_ahead, merge_heads};
+use super::{Columns, ModelConfig, Pass, config::AttentionConfig, merge_heads};
 use crate::{Result, loader::Loader};
 
 pub(super) struct Attention {
@@ -56,12 +56,10 @@ impl Attention {
         x: &Tensor,
         cache: &Tensor,
         pass: &Pass<'_>,
-        next_weights: &Tensor,
     ) -> moeloom_ops::Result<Tensor> {
         let AttentionConfig { heads, kv_heads, width, rope, has_gate, query_scale, .. } =
             self.config;
         let projected = linear(x, &self.projection)?;
-        fetch_ahead(x, &[&self.output, next_weights])?;
         let mut columns = Columns::new(&projected);
         let gate = has_gate.then(|| columns.take_heads(heads, width)).transpose()?;
         let all = columns.take_heads(heads + 2 * kv_heads, width)?;

@@ -5,7 +5,7 @@ use moeloom_ops::{
     gated_delta_rule, linear, rms_norm_gated_into,
 };
 
-use super::{Columns, ModelConfig, config::DeltaConfig, fetch_ahead, merge_heads};
+use super::{Columns, ModelConfig, config::DeltaConfig, merge_heads};
 use crate::{Result, loader::Loader};
 
 pub(super) struct Delta {
@@ -49,11 +49,9 @@ impl Delta {
         x: &Tensor,
         window: &Tensor,
         state: &Tensor,
-        next_weights: &Tensor,
     ) -> moeloom_ops::Result<Tensor> {
         let DeltaConfig { key_heads, key_width, value_heads, value_width, .. } = self.config;
         let projected = linear(x, &self.projection)?;
-        fetch_ahead(x, &[state, &self.output, next_weights])?;
         let mut columns = Columns::new(&projected);
         let convolved =
             causal_conv1d_silu(&columns.take(self.config.channels())?, &self.taps, window, None)?;

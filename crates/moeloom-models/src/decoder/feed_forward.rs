@@ -43,14 +43,6 @@ impl FeedForward {
         })
     }
 
-    /// The weights that it reads first.
-    pub(super) fn first_weights(&self) -> &Tensor {
-        match self {
-            Self::Sparse(sparse) => &sparse.projection,
-            Self::Dense { gate, .. } => gate,
-        }
-    }
-
     pub(super) fn forward(&self, x: &Tensor, pass: &mut Pass<'_>) -> moeloom_ops::Result<Tensor> {
         match self {
             Self::Sparse(sparse) => sparse.forward(x, pass),

@@ -12,7 +12,7 @@ pub use config::ModelConfig;
 pub use model::Model;
 pub use sequence::Sequence;
 
-use moeloom_ops::{Result, Tensor, prefetch};
+use moeloom_ops::{Result, Tensor};
 
 /// Where the tokens of one pass through the layers stand in their sequence.
 struct Pass<'a> {
@@ -57,9 +57,4 @@ impl<'a> Columns<'a> {
 fn merge_heads(heads: &Tensor) -> Result<Tensor> {
     let [tokens, count, width] = heads.dims("heads")?;
     heads.as_strided(&[tokens, count * width], &[heads.strides()[0], 1], 0)
-}
-
-/// For a single token `x`, starts to fetch `tensors` while a mixer's small kernels run.
-fn fetch_ahead(x: &Tensor, tensors: &[&Tensor]) -> Result<()> {
-    if x.shape()[0] == 1 { prefetch(tensors) } else { Ok(()) }
 }

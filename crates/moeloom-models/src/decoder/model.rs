@@ -156,10 +156,9 @@ impl Model {
         let mut update = None;
         for (layer, states) in self.layers.iter().zip(states) {
             let x = add_and_normalize(update.as_ref(), &layer.norms[0])?;
-            let next = layer.feed_forward.first_weights();
             let mixed = match &layer.mixer {
-                Mixer::Attention(attention) => attention.forward(&x, &states[0], pass, next)?,
-                Mixer::Delta(delta) => delta.forward(&x, &states[0], &states[1], next)?,
+                Mixer::Attention(attention) => attention.forward(&x, &states[0], pass)?,
+                Mixer::Delta(delta) => delta.forward(&x, &states[0], &states[1])?,
             };
             update = Some(
                 layer
