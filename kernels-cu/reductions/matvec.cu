@@ -16,7 +16,9 @@ struct MatvecParams {
   uint64_t output_stride;
   uint32_t rows;
   uint32_t width;
-  uint64_t output_is_f32;
+  uint32_t output_is_f32;
+  // Adds to the output.
+  uint32_t accumulates;
 };
 
 // N is 1, with a block to a row, or 8, with a warp to a row.
@@ -30,6 +32,12 @@ __device__ __forceinline__ void matvec(const MatvecParams& p) {
   if (lane == 0)
     prefetch_range(weights, min(p.width, kPrefetchBytes / uint32_t{sizeof(T)}) * sizeof(T));
   wait_for_inputs();
+
+  // Adding -0 changes nothing, not even a zero's sign.
+  float earlier = -0.0f;
+  if (p.accumulates && lane == 0) {
+    earlier = Parameters{p.output, p.output_is_f32}.load<T, 1>(row * p.output_stride)[0];
+  }
 
   float sums[N] = {};
   const T* x = static_cast<const T*>(p.x) + lane;
@@ -55,7 +63,7 @@ __device__ __forceinline__ void matvec(const MatvecParams& p) {
     x += kLoadsInFlight * kLanes;
   }
 
-  const float sum = sum_lanes(sums, lanes[row_in_block]);
+  const float sum = sum_lanes(sums, lanes[row_in_block]) + earlier;
   if (lane > 0) return;
   if (p.output_is_f32) {
     static_cast<float*>(p.output)[row * p.output_stride] = sum;

@@ -30,6 +30,12 @@ fn projections_match_the_reference(device: &Device) -> Result<()> {
             linear_into(&x, &weight, &output.view)?;
             assert_close("linear into f32", &output.view, &expected);
             output.assert_intact("linear");
+            let doubled: Vec<f64> = expected.iter().map(|value| 2.0 * value).collect();
+            for stored in [dtype, F32] {
+                let total = relaid(&cast(&output.view, stored)?, layout)?;
+                linear_add_into(&x, &weight, &total)?;
+                assert_close("linear, added", &total, &doubled);
+            }
         }
     }
     Ok(())

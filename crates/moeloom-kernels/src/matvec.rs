@@ -11,7 +11,9 @@ use crate::expect;
 pub const LANES: usize = 256;
 
 /// Rows `weights [R,W]` times a contiguous `x [W]`, into `output [R]` of their dtype or f32.
-pub fn matvec(weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
+///
+/// With `accumulate`, the output is added to the sum before that is rounded.
+pub fn matvec(weights: &Tensor, x: &Tensor, output: &Tensor, accumulate: bool) -> Result<()> {
     let ([rows, width], dtype) = (expect::float_rows("weights", weights)?, weights.dtype());
     expect::contiguous("x", x, dtype, &[width])?;
     expect::shaped(
@@ -20,5 +22,5 @@ pub fn matvec(weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
         if output.dtype() == DType::F32 { DType::F32 } else { dtype },
         &[rows],
     )?;
-    on_backend!(weights.device(), matvec::matvec(weights, x, output))
+    on_backend!(weights.device(), matvec::matvec(weights, x, output, accumulate))
 }

@@ -6,7 +6,7 @@ use moeloom_kernels::elementwise::{Formula, elementwise};
 use crate::{
     check,
     layout::{dense_rows, empty_like, write_rows},
-    matvec_into,
+    matvec,
     router::project,
 };
 
@@ -30,13 +30,28 @@ pub fn linear(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
 
 /// Like [`linear`], into `output`, which has the dtype of `x` or f32.
 pub fn linear_into(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+    if takes_matvec(x, weight, output)? {
+        return matvec::run(weight, &x.select(0, 0)?, &output.select(0, 0)?, false);
+    }
+    write_rows(output, |output| project(&dense_rows(x)?, weight, output))
+}
+
+/// Adds the product of [`linear`] to `output`, in one kernel for a single token on a GPU.
+pub fn linear_add_into(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+    if takes_matvec(x, weight, output)? {
+        return matvec::run(weight, &x.select(0, 0)?, &output.select(0, 0)?, true);
+    }
+    let product = empty_like(output, output.shape())?;
+    linear_into(x, weight, &product)?;
+    scale_add_into(&product, 1.0, Some(output), output)
+}
+
+/// Checks the tensors of a product, and tells whether it is one token on a GPU.
+fn takes_matvec(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<bool> {
     let ([tokens, depth], [features, _]) = (check::float("x", x)?, weight.dims("weight")?);
     check::like("weight", weight, x, &[features, depth])?;
     check::exactly("output", output, x.device(), output.dtype(), &[tokens, features])?;
-    if tokens == 1 && !x.device().is_cpu() && weight.is_dense_along(1) {
-        return matvec_into(weight, &x.select(0, 0)?, &output.select(0, 0)?);
-    }
-    write_rows(output, |output| project(&dense_rows(x)?, weight, output))
+    Ok(tokens == 1 && !x.device().is_cpu() && weight.is_dense_along(1))
 }
 
 /// `output = x · scale + addend`, on matrices of one shape. `output` may be either of the two.

@@ -53,7 +53,7 @@ pub use delta_rule::{
     DeltaRuleInputs, HeadOrder, gated_delta_rule, gated_delta_rule_into,
     gated_delta_rule_workspace_bytes,
 };
-pub use dense::{linear, linear_into, scale_add_into, swiglu_into};
+pub use dense::{linear, linear_add_into, linear_into, scale_add_into, swiglu_into};
 pub use dispatch::{CombineGradientStrategy, CombineGradients, Dispatched};
 pub use experts::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients, SwiGluExperts};
 pub use gates::{

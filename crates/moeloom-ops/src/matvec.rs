@@ -30,10 +30,11 @@ pub fn matvec(weights: &Tensor, x: &Tensor) -> Result<Tensor> {
 
 /// Like [`matvec`], into `output`, which has the weights' dtype or f32.
 pub fn matvec_into(weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
+    run(weights, x, output, false)
+}
+
+pub(crate) fn run(weights: &Tensor, x: &Tensor, output: &Tensor, accumulate: bool) -> Result<()> {
     check::on_device("output", output, weights.device())?;
-    moeloom_kernels::matvec::matvec(
-        &dense_rows(weights)?,
-        &read_parameters("x", x, weights)?,
-        output,
-    )
+    let x = read_parameters("x", x, weights)?;
+    moeloom_kernels::matvec::matvec(&dense_rows(weights)?, &x, output, accumulate)
 }

@@ -16,7 +16,13 @@ use crate::matvec::LANES;
 /// How far ahead a row is prefetched. The hardware's prefetcher starts anew on each page.
 const BYTES_AHEAD: usize = 4096;
 
-pub(crate) fn matvec(tuning: Tuning, weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
+pub(crate) fn matvec(
+    tuning: Tuning,
+    weights: &Tensor,
+    x: &Tensor,
+    output: &Tensor,
+    accumulate: bool,
+) -> Result<()> {
     let (isa, input, column) = (Isa::new(tuning), Input::new(weights)?, output.unsqueeze(1)?);
     // The borrow makes an output that overlaps `x` an error, as it is on a GPU.
     let x_input = Input::new(x)?;
@@ -28,7 +34,11 @@ pub(crate) fn matvec(tuning: Tuning, weights: &Tensor, x: &Tensor, output: &Tens
         } else {
             with_format!(weights.dtype(), F => exact_dot::<F>(isa, bytemuck::cast_slice(bytes), &x))
         };
-        answer.store(isa, &[sum]);
+        let mut earlier = [-0.0];
+        if accumulate {
+            answer.load(isa, &mut earlier);
+        }
+        answer.store(isa, &[sum + earlier[0]]);
     });
     Ok(())
 }

@@ -23,10 +23,17 @@ struct Params {
     output_stride: usize,
     rows: u32,
     width: u32,
-    output_is_f32: u64,
+    output_is_f32: u32,
+    accumulates: u32,
 }
 
-pub(crate) fn matvec(gpu: Gpu<'_>, weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
+pub(crate) fn matvec(
+    gpu: Gpu<'_>,
+    weights: &Tensor,
+    x: &Tensor,
+    output: &Tensor,
+    accumulate: bool,
+) -> Result<()> {
     let ([rows, width], dtype) = (weights.dims("weights")?, weights.dtype());
     let mut access = Access::new(&gpu);
     let params = Params {
@@ -38,6 +45,7 @@ pub(crate) fn matvec(gpu: Gpu<'_>, weights: &Tensor, x: &Tensor, output: &Tensor
         rows: rows as u32,
         width: width as u32,
         output_is_f32: (output.dtype() == DType::F32).into(),
+        accumulates: accumulate.into(),
     };
     let aligned = (params.weights | params.x).is_multiple_of(16)
         && (params.row_stride | width).is_multiple_of(8);

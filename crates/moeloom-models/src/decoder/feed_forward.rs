@@ -1,7 +1,7 @@
 //! The half of a layer that treats each token alone: experts, or a dense MLP.
 
 use moeloom_ops::{
-    DType, RoutingOptions, SwiGluExperts, Tensor, linear, linear_into, route, scale_add_into,
+    DType, RoutingOptions, SwiGluExperts, Tensor, linear, linear_add_into, linear_into, route,
     swiglu_into,
 };
 
@@ -101,8 +101,7 @@ impl Sparse {
         let activations = Tensor::empty(&[tokens, width], x.dtype(), x.device())?;
         let (gate, up, logit) = (columns.take(width)?, columns.take(width)?, columns.take(1)?);
         swiglu_into(&gate, &up, Some(&logit), &activations)?;
-        let (shared, routed) =
-            (linear(&activations, down)?, self.experts.forward(x, &logits, self.routing)?);
-        scale_add_into(&shared, 1.0, Some(&routed), &routed).map(|()| routed)
+        let output = self.experts.forward(x, &logits, self.routing)?;
+        linear_add_into(&activations, down, &output).map(|()| output)
     }
 }
