@@ -1,7 +1,6 @@
 """Time the granite-1b layer in bf16 on the CPU, beside both of transformers' implementations."""
 
 import argparse
-import copy
 from functools import partial
 
 import torch
@@ -10,7 +9,6 @@ from transformers import GraniteMoeConfig
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 
 HIDDEN = 1024
-COPIES = 8
 CASES = [("moe-infer", 1), ("moe-infer", 64), ("moe-infer", 2048), ("moe-train", 2048)]
 
 
@@ -35,12 +33,9 @@ def train(layer: torch.nn.Module, x: torch.Tensor) -> object:
 
 
 def steps(layer: torch.nn.Module, op: str, tokens: int) -> list[Step]:
-    """As in `moeloom bench`, small batches rotate through copies of the layer."""
-    layers = [copy.deepcopy(layer) for _ in range(COPIES if tokens < 2048 else 1)]
-    run = train if op == "moe-train" else infer
-    return [
-        partial(run, own, torch.randn(1, tokens, HIDDEN, dtype=torch.bfloat16)) for own in layers
-    ]
+    """A single token rotates through inputs, so that it does not find its experts in the cache."""
+    inputs = torch.randn(16 if tokens == 1 else 1, 1, tokens, HIDDEN, dtype=torch.bfloat16)
+    return [partial(train if op == "moe-train" else infer, layer, x.clone()) for x in inputs]
 
 
 def main() -> None:
