@@ -14,6 +14,11 @@ use crate::gates::{DeltaControls, Gate};
 /// Enough values for several vectors to be in flight at once.
 const RUN: usize = 512;
 
+#[inline(always)]
+fn gated(value: f32, logit: f32) -> f32 {
+    value * sigmoid(logit)
+}
+
 pub(crate) fn sigmoid_gate(
     tuning: Tuning,
     input: &Tensor,
@@ -22,22 +27,23 @@ pub(crate) fn sigmoid_gate(
 ) -> Result<()> {
     let (isa, [_, heads, width]) = (Isa::new(tuning), input.dims("x")?);
     let (Gate::ByToken(logits) | Gate::ByElement(logits)) = gate;
+    let same_dtype = logits.dtype() == input.dtype();
     let (source, logits) = (Source::new(input, output)?, Input::new(logits)?);
     for_each_row([Output::new(output)?], 2 * width + 64, 2 * width, |row, [mut line], scratch| {
         let (values, spare) = scratch.split_at_mut(width);
-        let values = source.widened(isa, row, &mut line, values);
         if let Gate::ByToken(_) = gate {
             let opening = sigmoid(logits.line([row / heads], 0).widened(isa, &mut spare[..1])[0]);
-            line.store_each(isa, values, values, move |value, _| value * opening);
+            let scaled = move |value, _| value * opening;
+            if let Some(values) = source.row(row) {
+                return line.stream_each(isa, values, values, scaled);
+            }
+            let values = source.widened(isa, row, &mut line, values);
+            line.store_each(isa, values, values, scaled);
+        } else if let Some(values) = source.row(row).filter(|_| same_dtype) {
+            line.stream_each(isa, values, logits.row(row), gated);
         } else {
-            let logits = logits.row(row).widened(isa, spare);
-            line.store_each(
-                isa,
-                values,
-                logits,
-                #[inline(always)]
-                |value, logit| value * sigmoid(logit),
-            );
+            let values = source.widened(isa, row, &mut line, values);
+            line.store_each(isa, values, logits.row(row).widened(isa, spare), gated);
         }
     });
     Ok(())

@@ -7,6 +7,7 @@ use moeloom_core::{DType, Element, HostSlice, HostSliceMut, Result, Tensor};
 use super::{
     Isa,
     convert::{Format, with_format},
+    isa::prefetch,
     vectorized,
 };
 use crate::expect::is_same_view;
@@ -164,6 +165,11 @@ impl<'a> Source<'a> {
         Ok(Self(if is_same_view(input, output) { None } else { Some(Input::new(input)?) }))
     }
 
+    /// A row, unless the operator works in place.
+    pub(crate) fn row(&self, row: usize) -> Option<Line<'_>> {
+        self.0.as_ref().map(|input| input.row(row))
+    }
+
     /// Like [`Line::widened`] on a row, given that row of the output.
     pub(crate) fn widened<'b>(
         &'b self,
@@ -237,6 +243,50 @@ impl LineMut<'_> {
         with_format!(self.dtype, F => vectorized!(isa, store::<F>(self.dense(), a, b, value)))
     }
 
+    /// Like [`store_each`](Self::store_each), straight from two dense lines of this dtype. One pass
+    /// with prefetches keeps all three streams of memory moving during the arithmetic.
+    #[inline]
+    pub(crate) fn stream_each(
+        &mut self,
+        isa: Isa,
+        a: Line<'_>,
+        b: Line<'_>,
+        value: impl Fn(f32, f32) -> f32,
+    ) {
+        #[inline(always)]
+        fn each<F: Format>(
+            line: &mut [F::Bits],
+            a: &[F::Bits],
+            b: &[F::Bits],
+            value: &impl Fn(f32, f32) -> f32,
+        ) {
+            for ((bits, &a), &b) in line.iter_mut().zip(a).zip(b) {
+                *bits = F::narrow(value(F::widen(a), F::widen(b)));
+            }
+        }
+        #[inline(always)]
+        fn stream<F: Format>(
+            line: &mut [F::Bits],
+            a: &[F::Bits],
+            b: &[F::Bits],
+            value: impl Fn(f32, f32) -> f32,
+        ) {
+            const BLOCK: usize = 128;
+            let ((blocks, tail), (a, a_tail), (b, b_tail)) =
+                (line.as_chunks_mut::<BLOCK>(), a.as_chunks::<BLOCK>(), b.as_chunks::<BLOCK>());
+            for ((block, a), b) in blocks.iter_mut().zip(a).zip(b) {
+                for stream in [&*block, a, b] {
+                    prefetch_ahead(stream.as_ptr().cast(), size_of_val(stream));
+                }
+                each::<F>(block, a, b, &value);
+            }
+            each::<F>(tail, a_tail, b_tail, &value);
+        }
+        assert!(a.dtype == self.dtype && b.dtype == self.dtype);
+        let [a, b] = [a, b].map(|line| line.dense_bytes(self.length));
+        with_format!(self.dtype, F => vectorized!(isa, stream::<F>(self.dense(), bytemuck::cast_slice(a), bytemuck::cast_slice(b), value)))
+    }
+
     /// Fills `values` with the first elements, for operators that work in place.
     pub(crate) fn load(&mut self, isa: Isa, values: &mut [f32]) {
         assert!(values.len() <= self.length);
@@ -256,7 +306,13 @@ impl LineMut<'_> {
         let length = self.length;
         match self.dtype.size() {
             _ if self.stride == 1 && source.stride == 1 => {
-                self.dense().copy_from_slice(source.dense_bytes(length));
+                let bytes = source.dense_bytes(length);
+                // Short rows end before the processor's own prefetcher has picked them up.
+                if bytes.len() < AHEAD {
+                    prefetch_ahead(bytes.as_ptr(), bytes.len());
+                    prefetch_ahead(self.first, bytes.len());
+                }
+                self.dense().copy_from_slice(bytes);
             }
             1 => self.copy_strided::<1>(source),
             2 => self.copy_strided::<2>(source),
@@ -294,6 +350,15 @@ impl LineMut<'_> {
             unsafe { slice::from_raw_parts_mut(self.first, self.length * self.dtype.size()) };
         bytemuck::cast_slice_mut(bytes)
     }
+}
+
+/// How far ahead of a stream to prefetch, in bytes.
+const AHEAD: usize = 4096;
+
+/// Prefetches the bytes that follow [`AHEAD`] after these.
+#[inline(always)]
+fn prefetch_ahead(first: *const u8, bytes: usize) {
+    (AHEAD..AHEAD + bytes).step_by(64).for_each(|offset| prefetch(first.wrapping_add(offset)));
 }
 
 #[inline]
