@@ -1,6 +1,7 @@
 """Time the granite-1b layer in bf16 on the CPU, beside both of transformers' implementations."""
 
 import argparse
+import copy
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from transformers import GraniteMoeConfig
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 
 HIDDEN = 1024
+LAYERS = 8
 CASES = [("moe-infer", 1), ("moe-infer", 64), ("moe-infer", 2048), ("moe-train", 2048)]
 
 
@@ -32,19 +34,20 @@ def train(layer: torch.nn.Module, x: torch.Tensor) -> object:
     return torch.autograd.grad(layer(x.requires_grad_()), [x, *layer.parameters()], x.detach())
 
 
-def steps(layer: torch.nn.Module, op: str, tokens: int) -> list[Step]:
-    """A single token rotates through inputs, so that it does not find its experts in the cache."""
-    inputs = torch.randn(16 if tokens == 1 else 1, 1, tokens, HIDDEN, dtype=torch.bfloat16)
-    return [partial(train if op == "moe-train" else infer, layer, x.clone()) for x in inputs]
+def steps(layers: list[torch.nn.Module], op: str, tokens: int) -> list[Step]:
+    """Inference rotates through the layers to keep the caches cold, as `moeloom bench` does."""
+    run, used = (train, layers[:1]) if op == "moe-train" else (infer, layers)
+    return [partial(run, layer, torch.randn(1, tokens, HIDDEN).bfloat16()) for layer in used]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", default="target/release/moeloom")
     binary = parser.parse_args().binary
-    layers = [random_layer(implementation) for implementation in ("eager", "grouped_mm")]
+    originals = [random_layer(implementation) for implementation in ("eager", "grouped_mm")]
+    stacks = [[copy.deepcopy(layer) for _ in range(LAYERS)] for layer in originals]
     for op, tokens in CASES:
-        peers = [steps(layer, op, tokens) for layer in layers]
+        peers = [steps(layers, op, tokens) for layers in stacks]
         compare(binary, f"{op} --shape granite-1b --tokens {tokens}", *peers)
 
 
