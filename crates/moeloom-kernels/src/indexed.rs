@@ -14,7 +14,7 @@ pub enum Direction {
     Put,
 }
 
-fn check_words(name: &'static str, words: &Tensor, shape: &[usize]) -> Result<()> {
+pub(crate) fn check_words(name: &'static str, words: &Tensor, shape: &[usize]) -> Result<()> {
     if !matches!(words.dtype(), DType::I32 | DType::U32) {
         return Err(Error::dtype(name, "i32 or u32", words.dtype()));
     }

@@ -27,6 +27,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub mod delta_rule;
+pub mod dequantize;
 pub mod elementwise;
 pub mod expect;
 pub mod few_tokens;

@@ -57,3 +57,12 @@ pub(crate) fn tokens(tokens: &Tensor, weights: &Tensor, hidden: usize) -> Result
     let [count, _] = tokens.dims("tokens")?;
     like("tokens", tokens, weights, &[count, hidden]).map(|()| count)
 }
+
+/// Is a dtype that operators compute in.
+pub(crate) fn float_dtype(dtype: DType) -> Result<DType> {
+    if dtype.is_float() {
+        Ok(dtype)
+    } else {
+        Err(Error::invalid("dtype", "f32, f16 or bf16", dtype))
+    }
+}

@@ -31,6 +31,7 @@ mod check;
 mod conv;
 mod delta_rule;
 mod dense;
+mod dequantize;
 mod dispatch;
 mod experts;
 mod gates;
@@ -54,6 +55,7 @@ pub use delta_rule::{
     gated_delta_rule_workspace_bytes,
 };
 pub use dense::{linear, linear_add_into, linear_into, scale_add_into, swiglu_into};
+pub use dequantize::{dequantize, dequantize_rows};
 pub use dispatch::{CombineGradientStrategy, CombineGradients, Dispatched};
 pub use experts::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients, SwiGluExperts};
 pub use gates::{

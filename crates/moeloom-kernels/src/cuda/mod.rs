@@ -20,6 +20,7 @@ pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod copy;
 pub(crate) mod delta_rule;
+pub(crate) mod dequantize;
 pub(crate) mod elementwise;
 pub(crate) mod few_tokens;
 pub(crate) mod fifo;
