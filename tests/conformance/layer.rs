@@ -117,7 +117,7 @@ fn frozen_parts_leave_the_others_alone(device: &Device) -> Result<()> {
             wanted.map(|wanted| if wanted { WeightGradient::New } else { WeightGradient::Frozen });
         let some = tape.backward_with(
             &case.grad,
-            GradientRequest { tokens: wanted[0], router, gate_up, down },
+            GradientRequest { tokens: wanted[0], router, gate_up, down, ..Default::default() },
         )?;
         let some = [some.tokens, some.router, some.gate_up, some.down];
         assert_eq!(some.each_ref().map(Option::is_some), wanted);
@@ -143,7 +143,7 @@ fn weight_gradients_accumulate_in_f32(device: &Device) -> Result<()> {
         for _ in 0..3 {
             let returned = tape.backward_with(
                 &case.grad,
-                GradientRequest { tokens: false, router, gate_up, down },
+                GradientRequest { tokens: false, router, gate_up, down, ..Default::default() },
             )?;
             assert!(
                 returned.router.is_none() && returned.gate_up.is_none() && returned.down.is_none()

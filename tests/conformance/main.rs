@@ -15,6 +15,7 @@ mod delta_rule;
 mod dense;
 mod dispatch;
 mod errors;
+mod expert_variants;
 mod experts;
 mod gates_and_norms;
 #[cfg(feature = "cuda")]

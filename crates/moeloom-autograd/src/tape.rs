@@ -30,10 +30,14 @@ pub struct MoeGradients<T = Tensor> {
     pub tokens: T,
     /// `[E,H]`.
     pub router: T,
-    /// `[E,2I,H]`, gate rows first, also for experts whose `gate` and `up` are separate.
+    /// `[E,2I,H]`, gate rows first unless they are interleaved, also if `gate` and `up` are separate.
     pub gate_up: T,
     /// `[E,H,I]`.
     pub down: T,
+    /// `[E,2I]`, if the experts have this bias.
+    pub gate_up_bias: Option<Tensor>,
+    /// `[E,H]`, if the experts have this bias.
+    pub down_bias: Option<Tensor>,
 }
 
 impl MoeGradients<Option<Tensor>> {
@@ -46,7 +50,8 @@ impl MoeGradients<Option<Tensor>> {
     pub fn into_all(self) -> MoeGradients {
         let [tokens, router, gate_up, down] = [self.tokens, self.router, self.gate_up, self.down]
             .map(|gradient| gradient.expect("the default request returns every gradient"));
-        MoeGradients { tokens, router, gate_up, down }
+        let Self { gate_up_bias, down_bias, .. } = self;
+        MoeGradients { tokens, router, gate_up, down, gate_up_bias, down_bias }
     }
 }
 
@@ -61,12 +66,31 @@ pub struct GradientRequest<'a> {
     pub gate_up: WeightGradient<'a>,
     /// The experts' `down`.
     pub down: WeightGradient<'a>,
+    /// The bias after `gate` and `up`, if there is one.
+    pub gate_up_bias: WeightGradient<'a>,
+    /// The bias after `down`, if there is one.
+    pub down_bias: WeightGradient<'a>,
+}
+
+impl<'a> From<GradientRequest<'a>> for ExpertsRequest<'a> {
+    fn from(request: GradientRequest<'a>) -> Self {
+        let GradientRequest { tokens, router, gate_up, down, gate_up_bias, down_bias } = request;
+        let routing_weights = tokens || router.is_wanted();
+        Self { tokens, routing_weights, gate_up, down, gate_up_bias, down_bias }
+    }
 }
 
 impl Default for GradientRequest<'_> {
     fn default() -> Self {
         let new = WeightGradient::New;
-        Self { tokens: true, router: new, gate_up: new, down: new }
+        Self {
+            tokens: true,
+            router: new,
+            gate_up: new,
+            down: new,
+            gate_up_bias: new,
+            down_bias: new,
+        }
     }
 }
 
@@ -90,7 +114,7 @@ impl MoeTape {
         self.router.saved_bytes() + self.experts.saved_bytes()
     }
 
-    /// All four gradients, given `grad [T,H]` of the output.
+    /// All gradients, given `grad [T,H]` of the output.
     pub fn backward(&self, grad: &Tensor) -> Result<MoeGradients> {
         self.backward_with(grad, GradientRequest::default()).map(MoeGradients::into_all)
     }
@@ -103,12 +127,9 @@ impl MoeTape {
         grad: &Tensor,
         request: GradientRequest<'_>,
     ) -> Result<MoeGradients<Option<Tensor>>> {
-        let GradientRequest { tokens, router, gate_up, down } = request;
+        let GradientRequest { tokens, router, .. } = request;
         self.router.check_request(router)?;
-        let routing_weights = tokens || router.is_wanted();
-        let experts = self
-            .experts
-            .backward(grad, ExpertsRequest { tokens, routing_weights, gate_up, down })?;
+        let experts = self.experts.backward(grad, request.into())?;
         let router = match &experts.routing_weights {
             Some(grad_weights) => self.router.backward(grad_weights, tokens, router)?,
             None => RouterGradients::default(),
@@ -118,6 +139,8 @@ impl MoeTape {
             router: router.weight,
             gate_up: experts.gate_up,
             down: experts.down,
+            gate_up_bias: experts.gate_up_bias,
+            down_bias: experts.down_bias,
         })
     }
 }

@@ -29,7 +29,7 @@ impl<'a> Operand<'a> {
     }
 
     /// Returns the rows of the product and this operand's width.
-    fn check(&self, packing: Option<&Packing>) -> Result<[usize; 2]> {
+    pub(crate) fn check(&self, packing: Option<&Packing>) -> Result<[usize; 2]> {
         let [height, width] = expect::float_rows("input", self.values)?;
         let (expected, rows) = match (packing, self.by_token) {
             (Some(packing), true) => (packing.tokens(), packing.rows()),

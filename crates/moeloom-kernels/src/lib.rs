@@ -19,6 +19,7 @@ macro_rules! on_backend {
     }};
 }
 
+pub mod activation;
 pub mod argmax;
 pub mod attention;
 pub mod conv;

@@ -74,6 +74,7 @@ pub use layout::{cast, contiguous, copy};
 pub use matvec::{matvec, matvec_into};
 pub use moeloom_core::*;
 pub use moeloom_kernels::{
+    activation::Activation,
     packing::NONE as NO_ROW,
     routing::{MAX_EXPERTS, MAX_TOP_K},
 };

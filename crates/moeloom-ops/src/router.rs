@@ -118,7 +118,7 @@ impl Router {
 
     /// Checks that this router has the device, the dtype and the sizes of `experts`.
     pub fn check_fits(&self, experts: &SwiGluExperts) -> Result<()> {
-        check::like("router", &self.weight, experts.gate(), &[experts.count(), experts.hidden()])
+        check::like("router", &self.weight, experts.down(), &[experts.count(), experts.hidden()])
     }
 
     pub(crate) fn write_logits(&self, tokens: &Tensor, logits: &Tensor) -> Result<()> {

@@ -1,8 +1,8 @@
 //! The expert-parallel layer.
 
 use moeloom_autograd::{
-    Error, ExpertsRequest, ExpertsTape, GradientRequest, MoeGradients, Result, Router, RouterTape,
-    Routing, RoutingPlan, SwiGluExperts, Tensor,
+    Error, ExpertsTape, GradientRequest, MoeGradients, Result, Router, RouterTape, Routing,
+    RoutingPlan, SwiGluExperts, Tensor,
 };
 use moeloom_kernels::expect;
 
@@ -135,7 +135,7 @@ impl ParallelTape {
         grad: &Tensor,
         request: GradientRequest<'_>,
     ) -> Result<MoeGradients<Option<Tensor>>> {
-        let (GradientRequest { tokens, router, gate_up, down }, trip) = (request, &self.trip);
+        let (GradientRequest { tokens, router, .. }, trip) = (request, &self.trip);
         let experts = &self.layer.experts;
         self.layer.check_transport(transport)?;
         self.router.check_request(router)?;
@@ -146,13 +146,16 @@ impl ParallelTape {
             &[self.routing().tokens(), experts.hidden()],
         )?;
 
-        let routing_weights = tokens || router.is_wanted();
         let arrived = trip.follow(transport, Leg::OutputGradients, grad)?;
-        let local = self
-            .experts
-            .backward(&arrived, ExpertsRequest { tokens, routing_weights, gate_up, down })?;
-        let mut gradients =
-            MoeGradients { tokens: None, router: None, gate_up: local.gate_up, down: local.down };
+        let local = self.experts.backward(&arrived, request.into())?;
+        let mut gradients = MoeGradients {
+            tokens: None,
+            router: None,
+            gate_up: local.gate_up,
+            down: local.down,
+            gate_up_bias: local.gate_up_bias,
+            down_bias: local.down_bias,
+        };
         if let Some(grad_weights) = &local.routing_weights {
             let grad_tokens = local.tokens.map(|slots| slots.sum(None)).transpose()?;
             let fields: Vec<&Tensor> = [grad_weights].into_iter().chain(&grad_tokens).collect();

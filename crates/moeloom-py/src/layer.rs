@@ -133,6 +133,7 @@ pub(crate) fn experts_backward<'py>(
         routing_weights: wanted[1],
         gate_up: weight_gradient(wanted[2]),
         down: weight_gradient(wanted[3]),
+        ..Default::default()
     };
     call.run(|| {
         with_plan([&expert_ids, &expert_weights, &gate_up, &down], |experts, plan| {
@@ -202,6 +203,7 @@ pub(crate) fn moe_backward<'py>(
         router: weight_gradient(wanted[1]),
         gate_up: weight_gradient(wanted[2]),
         down: weight_gradient(wanted[3]),
+        ..Default::default()
     };
     call.run(|| {
         with_layer([router, gate_up, down], (top_k, renormalize), |layer| {

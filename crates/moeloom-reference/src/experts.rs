@@ -1,7 +1,7 @@
-//! Grouped products and SwiGLU experts.
+//! Grouped products and experts.
 
-use crate::NO_ROW;
-use crate::math::{add_scaled, dot, row, row_mut, silu, silu_derivative};
+use crate::math::{add_scaled, dot, row, row_mut};
+use crate::{Activation, NO_ROW};
 
 /// Row `m` of `input [M, k]` times the transpose of `weights[groups[m]]`, from `[G, n, k]`.
 /// The group [`NO_ROW`] gives zeros.
@@ -22,7 +22,7 @@ pub fn grouped_matmul_nt(
     output
 }
 
-/// A stack of experts, each computing `down · (silu(gate · x) ⊙ up · x)`.
+/// A stack of experts, each computing `down · activation(gate · x, up · x)`.
 ///
 /// Weights stay in their own type, so that a real layer needs no `f64` copy.
 #[derive(Clone, Copy, Debug)]
@@ -31,10 +31,23 @@ pub struct Experts<'a, T = f64> {
     pub hidden: usize,
     /// The expert width I.
     pub intermediate: usize,
-    /// `[E, 2I, H]`, gate rows first.
+    /// `[E, 2I, H]`, gate rows first; with no gate, `[E, I, H]`.
     pub gate_up: &'a [T],
     /// `[E, H, I]`.
     pub down: &'a [T],
+    /// The activation and the biases.
+    pub variant: Variant<'a>,
+}
+
+/// How experts differ from the default, which is SwiGLU with no biases.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Variant<'a> {
+    /// The function between the two products.
+    pub activation: Activation,
+    /// A value for each row of `gate_up`.
+    pub gate_up_bias: Option<&'a [f64]>,
+    /// `[E, H]`.
+    pub down_bias: Option<&'a [f64]>,
 }
 
 /// The gradients of [`Experts::forward`].
@@ -46,6 +59,10 @@ pub struct ExpertGradients {
     pub gate_up: Vec<f64>,
     /// `[E, H, I]`.
     pub down: Vec<f64>,
+    /// `[E, 2I]`.
+    pub gate_up_bias: Vec<f64>,
+    /// `[E, H]`.
+    pub down_bias: Vec<f64>,
 }
 
 /// The weight gradients of one of an expert's I hidden units, each `[H]`.
@@ -57,6 +74,8 @@ pub struct UnitGradients {
     pub up: Vec<f64>,
     /// The unit's column of `down`.
     pub down: Vec<f64>,
+    /// The unit's biases after `gate` and after `up`.
+    pub biases: [f64; 2],
 }
 
 /// One hidden unit's part in the backward pass of one row.
@@ -72,12 +91,13 @@ impl<T: Copy + Into<f64>> Experts<'_, T> {
         let mut output = vec![0.0; rows.len()];
         for (index, expert) in real_rows(row_experts) {
             let x = row(rows, index, self.hidden);
-            let activations: Vec<f64> = (0..self.intermediate)
-                .map(|unit| silu(dot(self.gate(expert, unit), x)) * dot(self.up(expert, unit), x))
-                .collect();
+            let activations: Vec<f64> =
+                (0..self.intermediate).map(|unit| self.unit(expert, unit, x)[0]).collect();
             for (channel, output) in row_mut(&mut output, index, self.hidden).iter_mut().enumerate()
             {
-                *output = dot(self.down_row(expert, channel), &activations);
+                let bias =
+                    self.variant.down_bias.map_or(0.0, |bias| bias[expert * self.hidden + channel]);
+                *output = dot(self.down_row(expert, channel), &activations) + bias;
             }
         }
         output
@@ -88,19 +108,26 @@ impl<T: Copy + Into<f64>> Experts<'_, T> {
         let (hidden, width) = (self.hidden, self.intermediate);
         let mut gate_up = vec![0.0; self.gate_up.len()];
         let mut down = vec![0.0; self.down.len()];
+        let mut gate_up_bias = vec![0.0; gate_up.len() / hidden.max(1)];
+        let mut down_bias = vec![0.0; down.len() / width.max(1)];
+        for (index, expert) in real_rows(row_experts).filter(|_| width > 0) {
+            add_scaled(row_mut(&mut down_bias, expert, hidden), 1.0, row(grad, index, hidden));
+        }
         for expert in 0..self.down.len() / (hidden * width).max(1) {
             for unit in 0..width {
                 let gradients = self.unit_gradients(rows, row_experts, grad, expert, unit);
-                row_mut(&mut gate_up, 2 * expert * width + unit, hidden)
-                    .copy_from_slice(&gradients.gate);
-                row_mut(&mut gate_up, (2 * expert + 1) * width + unit, hidden)
-                    .copy_from_slice(&gradients.up);
+                let both = [&gradients.gate, &gradients.up].into_iter().zip(gradients.biases);
+                for (place, (weights, bias)) in self.unit_rows(expert, unit).into_iter().zip(both) {
+                    add_scaled(row_mut(&mut gate_up, place, hidden), 1.0, weights);
+                    gate_up_bias[place] += bias;
+                }
                 for (channel, &value) in gradients.down.iter().enumerate() {
                     down[(expert * hidden + channel) * width + unit] = value;
                 }
             }
         }
-        ExpertGradients { rows: self.row_gradients(rows, row_experts, grad), gate_up, down }
+        let rows = self.row_gradients(rows, row_experts, grad);
+        ExpertGradients { rows, gate_up, down, gate_up_bias, down_bias }
     }
 
     /// The gradient of the input rows alone.
@@ -115,8 +142,10 @@ impl<T: Copy + Into<f64>> Experts<'_, T> {
             for (unit, &grad) in grad_activations.iter().enumerate() {
                 let backward =
                     self.unit_backward(expert, unit, row(rows, index, self.hidden), grad);
-                add_scaled(result, backward.grad_gate, self.gate(expert, unit));
-                add_scaled(result, backward.grad_up, self.up(expert, unit));
+                let [gate, up] =
+                    self.unit_rows(expert, unit).map(|place| row(self.gate_up, place, self.hidden));
+                add_scaled(result, backward.grad_gate, gate);
+                add_scaled(result, backward.grad_up, up);
             }
         }
         result
@@ -132,7 +161,8 @@ impl<T: Copy + Into<f64>> Experts<'_, T> {
         unit: usize,
     ) -> UnitGradients {
         let zeros = vec![0.0; self.hidden];
-        let mut result = UnitGradients { gate: zeros.clone(), up: zeros.clone(), down: zeros };
+        let mut result =
+            UnitGradients { gate: zeros.clone(), up: zeros.clone(), down: zeros, biases: [0.0; 2] };
         let down_column: Vec<T> =
             (0..self.hidden).map(|channel| self.down_row(expert, channel)[unit]).collect();
         for (index, _) in real_rows(row_experts).filter(|&(_, owner)| owner == expert) {
@@ -141,25 +171,33 @@ impl<T: Copy + Into<f64>> Experts<'_, T> {
             add_scaled(&mut result.gate, backward.grad_gate, x);
             add_scaled(&mut result.up, backward.grad_up, x);
             add_scaled(&mut result.down, backward.activation, grad);
+            result.biases[0] += backward.grad_gate;
+            result.biases[1] += backward.grad_up;
         }
         result
     }
 
     fn unit_backward(&self, expert: usize, unit: usize, x: &[f64], grad: f64) -> UnitBackward {
-        let (gate, up) = (dot(self.gate(expert, unit), x), dot(self.up(expert, unit), x));
-        UnitBackward {
-            activation: silu(gate) * up,
-            grad_gate: grad * up * silu_derivative(gate),
-            grad_up: grad * silu(gate),
-        }
+        let [activation, by_gate, by_up] = self.unit(expert, unit, x);
+        UnitBackward { activation, grad_gate: grad * by_gate, grad_up: grad * by_up }
     }
 
-    fn gate(&self, expert: usize, unit: usize) -> &[T] {
-        row(self.gate_up, 2 * expert * self.intermediate + unit, self.hidden)
+    /// A unit's activation, and its derivatives by the two pre-activations.
+    fn unit(&self, expert: usize, unit: usize, x: &[f64]) -> [f64; 3] {
+        let [gate, up] = self.unit_rows(expert, unit).map(|place| {
+            dot(row(self.gate_up, place, self.hidden), x)
+                + self.variant.gate_up_bias.map_or(0.0, |bias| bias[place])
+        });
+        self.variant.activation.at(gate, up)
     }
 
-    fn up(&self, expert: usize, unit: usize) -> &[T] {
-        self.gate(expert, self.intermediate + unit)
+    /// A unit's rows of `gate` and `up` among all of `gate_up`. With no gate, both are that of `up`.
+    fn unit_rows(&self, expert: usize, unit: usize) -> [usize; 2] {
+        let parts = match self.variant.activation {
+            Activation::ReluSquared => [expert; 2],
+            _ => [2 * expert, 2 * expert + 1],
+        };
+        parts.map(|part| part * self.intermediate + unit)
     }
 
     fn down_row(&self, expert: usize, channel: usize) -> &[T] {

@@ -11,6 +11,7 @@
 //! assert!((weights[0] - 8.0 / 12.0).abs() < 1e-12);
 //! ```
 
+mod activation;
 mod attention;
 mod delta_rule;
 mod dispatch;
@@ -21,10 +22,11 @@ mod qwen;
 mod reductions;
 mod routing;
 
+pub use activation::Activation;
 pub use attention::causal_gqa;
 pub use delta_rule::{DeltaRule, gated_delta_rule};
 pub use dispatch::{Dispatch, NO_ROW};
-pub use experts::{ExpertGradients, Experts, UnitGradients, grouped_matmul_nt};
+pub use experts::{ExpertGradients, Experts, UnitGradients, Variant, grouped_matmul_nt};
 pub use layer::{Layer, LayerGradients, RouterGradients};
 pub use math::{relative_error, sigmoid, silu};
 pub use qwen::{

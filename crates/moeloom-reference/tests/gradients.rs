@@ -1,6 +1,8 @@
 //! The reference's gradients, against central finite differences of its own forward passes.
 
-use moeloom_reference::{Experts, Layer, Scoring, WeightOptions, relative_error};
+use moeloom_reference::{
+    Activation, Experts, Layer, Scoring, Variant, WeightOptions, relative_error,
+};
 
 const HIDDEN: usize = 5;
 const WIDTH: usize = 3;
@@ -26,7 +28,8 @@ fn parameters() -> Parameters {
 }
 
 fn layer([_, router, gate_up, down]: &Parameters, options: WeightOptions) -> Layer<'_> {
-    let experts = Experts { hidden: HIDDEN, intermediate: WIDTH, gate_up, down };
+    let experts =
+        Experts { hidden: HIDDEN, intermediate: WIDTH, gate_up, down, variant: Variant::default() };
     Layer { router, experts, top_k: 2, options }
 }
 
@@ -72,4 +75,41 @@ fn a_units_gradients_are_slices_of_the_whole() {
     assert_eq!(unit.gate, gate_up_row(2));
     assert_eq!(unit.up, gate_up_row(WIDTH + 2));
     assert_eq!(unit.down, down_column);
+}
+
+#[test]
+fn every_variants_gradients_match_finite_differences() {
+    use Activation::*;
+    let (grad, owners) = (wave(4 * HIDDEN, 4.0), [0, 1, 1, 2]);
+    for activation in
+        [SwiGlu, ClampedSwiGlu { alpha: 1.702, limit: 0.9 }, GeGlu, GeGluTanh, ReluSquared]
+    {
+        let units = EXPERTS * WIDTH * if activation == ReluSquared { 1 } else { 2 };
+        let sizes = [4 * HIDDEN, units * HIDDEN, EXPERTS * WIDTH * HIDDEN, units, EXPERTS * HIDDEN];
+        // The loss and the gradients, after a step in one parameter.
+        let after_step = |tensor: usize, index: usize, step: f64| {
+            let mut all = sizes.map(|size| wave(size, size as f64));
+            all[tensor][index] += step;
+            let [rows, gate_up, down, gate_up_bias, down_bias] = &all;
+            let variant = Variant {
+                activation,
+                gate_up_bias: Some(gate_up_bias),
+                down_bias: Some(down_bias),
+            };
+            let experts = Experts { hidden: HIDDEN, intermediate: WIDTH, gate_up, down, variant };
+            let loss: f64 =
+                experts.forward(rows, &owners).iter().zip(&grad).map(|(y, g)| y * g).sum();
+            (loss, experts.backward(rows, &owners, &grad))
+        };
+        let (_, all) = after_step(0, 0, 0.0);
+        for (tensor, analytic) in
+            [all.rows, all.gate_up, all.down, all.gate_up_bias, all.down_bias].iter().enumerate()
+        {
+            let slope = |i| (after_step(tensor, i, 1e-6).0 - after_step(tensor, i, -1e-6).0) / 2e-6;
+            let error =
+                relative_error(analytic, &(0..sizes[tensor]).map(slope).collect::<Vec<_>>());
+            assert!(error < 1e-8, "tensor {tensor} with {activation:?} is off by {error}");
+        }
+    }
+    assert!((GeGlu.at(1.0, 1.0)[0] - 0.841_344_746_068_543).abs() < 1e-14);
 }

@@ -137,7 +137,8 @@ fn check_layer(transport: &mut dyn Transport, case: &LayerCase) -> Result<()> {
         ParallelMoeLayer::new(case.router.clone(), shard, case.routing.clone(), transport, tokens)?;
     let mut step = || {
         let (output, tape) = layer.forward(transport, &own.tokens)?;
-        let MoeGradients { tokens, router, gate_up, down } = tape.backward(transport, &own.grad)?;
+        let MoeGradients { tokens, router, gate_up, down, .. } =
+            tape.backward(transport, &own.grad)?;
         Ok::<_, Error>(([output, tokens, router, gate_up, down], tape))
     };
     let ((first, tape), (second, _)) = (step()?, step()?);

@@ -68,7 +68,7 @@ impl LayerCase {
     /// The output, then the four gradients.
     pub fn step(&self) -> Result<[Tensor; 5]> {
         let (output, tape) = self.layer()?.forward(&self.tokens)?;
-        let MoeGradients { tokens, router, gate_up, down } = tape.backward(&self.grad)?;
+        let MoeGradients { tokens, router, gate_up, down, .. } = tape.backward(&self.grad)?;
         Ok([output, tokens, router, gate_up, down])
     }
 
@@ -81,7 +81,13 @@ impl LayerCase {
     pub fn with_reference<T>(&self, body: impl FnOnce(reference::Layer<'_>) -> T) -> T {
         let [_, hidden, intermediate, _, top_k] = self.sizes;
         let [router, gate_up, down] = [&self.router, &self.gate_up, &self.down].map(f64s);
-        let experts = reference::Experts { hidden, intermediate, gate_up: &gate_up, down: &down };
+        let experts = reference::Experts {
+            hidden,
+            intermediate,
+            gate_up: &gate_up,
+            down: &down,
+            variant: Default::default(),
+        };
         let options = reference_options(self.routing.weight_options());
         body(reference::Layer { router: &router, experts, top_k, options })
     }

@@ -57,7 +57,7 @@ pub(super) fn against_reference(
     with_real!("weights", batch.hidden.dtype(), T => {
         let [router, gate_up, down] = weights.tensors.each_ref().map(Tensor::host::<T>);
         let (router, gate_up, down) = (router?, gate_up?, down?);
-        let experts = Experts { hidden, intermediate, gate_up: &gate_up, down: &down };
+        let experts = Experts { hidden, intermediate, gate_up: &gate_up, down: &down, variant: Default::default() };
         let reference = Layer { router: &router, experts, top_k, options: WeightOptions::softmax(weights.renormalize) };
         let check = Check { reference, weights, layer, batch, results, ids: &ids };
         let mut errors = check.by_token()?;

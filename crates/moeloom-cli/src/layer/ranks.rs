@@ -118,5 +118,7 @@ fn join_gradients(ranks: &[&MoeGradients]) -> Result<MoeGradients> {
         router: Tensor::from_f32(&router, like.shape(), like.dtype(), &Device::cpu())?,
         gate_up: concatenate(ranks.iter().map(|rank| &rank.gate_up))?,
         down: concatenate(ranks.iter().map(|rank| &rank.down))?,
+        gate_up_bias: None,
+        down_bias: None,
     })
 }

@@ -59,7 +59,13 @@ fn the_output_file_holds_the_layers_results() {
     assert_eq!(file.tensor("output").unwrap().shape(), hidden.shape());
 
     let ([router, gate_up, down], hidden) = (weights().each_ref().map(widen), widen(&hidden));
-    let experts = Experts { hidden: HIDDEN, intermediate: WIDTH, gate_up: &gate_up, down: &down };
+    let experts = Experts {
+        hidden: HIDDEN,
+        intermediate: WIDTH,
+        gate_up: &gate_up,
+        down: &down,
+        variant: Default::default(),
+    };
     let layer = Layer { router: &router, experts, top_k: 3, options: WeightOptions::softmax(true) };
     let (ids, expert_weights) = moeloom_reference::route(&layer.logits(&hidden), 6, 3, true);
     assert_eq!(file.tensor("expert_ids").unwrap().to_vec::<i64>().unwrap(), ids);

@@ -38,6 +38,17 @@ pub(crate) fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+/// The standard normal distribution's integral up to `x`, within 3e-7, and its density there.
+#[inline(always)]
+pub(crate) fn normal_distribution(x: f32) -> (f32, f32) {
+    // Abramowitz and Stegun, 26.2.17.
+    let (density, t) = (0.398_942_3 * exp(-0.5 * x * x), 1.0 / x.abs().mul_add(0.231_641_9, 1.0));
+    let series =
+        polynomial(t, [0.319_381_53, -0.356_563_78, 1.781_477_9, -1.821_255_9, 1.330_274_5]);
+    let tail = density * t * series;
+    (if x < 0.0 { tail } else { 1.0 - tail }, density)
+}
+
 /// `ln(1 + e^x)`, without overflow.
 #[inline(always)]
 pub(crate) fn softplus(x: f32) -> f32 {

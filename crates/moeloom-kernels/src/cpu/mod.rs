@@ -3,6 +3,7 @@
 //! Kernels widen what they read to `f32`, compute, and round once as they store, so one body
 //! serves every dtype. No result depends on the number of threads.
 
+pub(crate) mod activation;
 pub(crate) mod argmax;
 pub(crate) mod attention;
 pub(crate) mod conv;
@@ -28,5 +29,6 @@ pub(crate) mod routing;
 pub(crate) mod rows;
 mod selection;
 pub(crate) mod sharding;
+mod slopes;
 
 use isa::{Isa, vectorized};

@@ -58,7 +58,7 @@ pub(crate) fn sum_slots(
     Ok(())
 }
 
-fn add_scaled(isa: Isa, sums: &mut [f32], scale: f32, values: &[f32]) {
+pub(super) fn add_scaled(isa: Isa, sums: &mut [f32], scale: f32, values: &[f32]) {
     vectorized!(
         isa,
         for (sum, value) in sums.iter_mut().zip(values) {

@@ -15,6 +15,7 @@ macro_rules! image {
     };
 }
 
+pub(crate) mod activation;
 pub(crate) mod argmax;
 pub(crate) mod attention;
 pub(crate) mod conv;

@@ -1,13 +1,14 @@
 //! The backward pass through the experts, which needs none of their outputs.
 
-use moeloom_core::{Carver, DType, Result, Tensor};
+use moeloom_core::{DType, Error, Result, Tensor};
 use moeloom_kernels::{
-    gemm::{self, Operand, Projection, SwiGluBackward},
+    activation::{self, ActivateBackward, BiasGradient},
+    gemm::{self, Operand, SwiGluBackward},
     packing::Packing,
     rows,
 };
 
-use super::SwiGluExperts;
+use super::{SwiGluExperts, forward::project};
 use crate::{
     WeightGradient, check,
     layout::{aligned_rows, allocate, dense_rows, empty_like},
@@ -30,20 +31,33 @@ pub struct ExpertsRequest<'a> {
     pub tokens: bool,
     /// Whether to compute the gradient of the routing weights.
     pub routing_weights: bool,
-    /// The gradient `[E,2I,H]` of `gate` and `up`, gate rows first.
+    /// The gradient `[E,2I,H]` of `gate` and `up`: gate rows first, unless they are interleaved.
     pub gate_up: WeightGradient<'a>,
     /// The gradient `[E,H,I]` of `down`.
     pub down: WeightGradient<'a>,
+    /// The gradient `[E,2I]` of the bias after `gate_up`, if there is one.
+    pub gate_up_bias: WeightGradient<'a>,
+    /// The gradient `[E,H]` of the bias after `down`, if there is one.
+    pub down_bias: WeightGradient<'a>,
 }
 
 impl Default for ExpertsRequest<'_> {
     fn default() -> Self {
         let new = WeightGradient::New;
-        Self { tokens: true, routing_weights: true, gate_up: new, down: new }
+        Self {
+            tokens: true,
+            routing_weights: true,
+            gate_up: new,
+            down: new,
+            gate_up_bias: new,
+            down_bias: new,
+        }
     }
 }
 
 /// The new tensors that an [`ExpertsRequest`] asked for. An expert with no tokens gets exactly 0.
+///
+/// The gradient of a transposed weight is transposed in memory too.
 #[derive(Clone, Debug, Default)]
 pub struct ExpertsGradients {
     /// The gradient of the tokens, still to be summed.
@@ -54,6 +68,10 @@ pub struct ExpertsGradients {
     pub gate_up: Option<Tensor>,
     /// `[E,H,I]`.
     pub down: Option<Tensor>,
+    /// `[E,2I]`.
+    pub gate_up_bias: Option<Tensor>,
+    /// `[E,H]`.
+    pub down_bias: Option<Tensor>,
 }
 
 /// Each slot's share of its token's gradient, kept apart so that the router's can join the sum.
@@ -74,11 +92,11 @@ impl SlotGradients {
     }
 }
 
-/// What the pass back through `down` and SwiGLU writes for the later products.
+/// What the pass back through `down` and the activation writes for the later products.
 struct Intermediates {
     grad_pre_activations: Tensor,
     weighted_activations: Option<Tensor>,
-    scratch: Tensor,
+    routing_weights: Option<Tensor>,
 }
 
 impl ExpertsTape {
@@ -95,84 +113,179 @@ impl ExpertsTape {
 
     /// The requested gradients, given `grad [T,H]` of the output.
     pub fn backward(&self, grad: &Tensor, request: ExpertsRequest<'_>) -> Result<ExpertsGradients> {
-        let (experts, packing) = (&self.experts, &self.packing);
-        let gate_up_shape = [experts.count(), 2 * experts.intermediate(), experts.hidden()];
-        check::like("grad", grad, &self.tokens, self.tokens.shape())?;
-        request.gate_up.check("gate_up", grad.device(), &gate_up_shape)?;
-        request.down.check("down", grad.device(), experts.down.shape())?;
-        let any_weights = request.gate_up.is_wanted() || request.down.is_wanted();
-        if !(request.tokens || request.routing_weights || any_weights) {
-            return Ok(ExpertsGradients::default());
-        }
-
-        let (grad, device) = (&dense_rows(grad)?, grad.device());
-        let middle = allocate(device, |carver| self.carve(carver, request.down.is_wanted()))?;
-        let per_slot = || Tensor::empty(self.weights.shape(), DType::F32, device);
-        let routing_weights = request.routing_weights.then(per_slot).transpose()?;
-        let row_shape = [packing.rows(), experts.hidden()];
-        let new_rows = || allocate(device, |carver| aligned_rows(carver, row_shape, grad.dtype()));
-        let grad_rows = request.tokens.then(new_rows).transpose()?;
-
-        gemm::swiglu_backward(SwiGluBackward {
-            packing,
-            grad: Operand::by_token(grad),
-            down_transposed: &experts.down.transpose(1, 2)?,
-            pre_activations: &self.pre_activations,
-            weights: &self.weights,
-            grad_pre_activations: &middle.grad_pre_activations,
-            weighted_activations: middle.weighted_activations.as_ref(),
-            grad_weights: routing_weights.as_ref(),
-            scratch: &middle.scratch,
-        })?;
-        let product = |target: WeightGradient<'_>, shape: &[usize], left, right| {
-            target.produce(grad, shape, |output, accumulate| {
-                gemm::weight_gradient(gemm::WeightGradient {
-                    packing: Some(packing),
-                    left,
-                    right,
-                    output,
-                    accumulate,
-                    scratch: None,
-                })
-            })
-        };
-        let down = match &middle.weighted_activations {
-            Some(weighted) => {
-                let (left, right) = (Operand::by_token(grad), Operand::in_order(weighted));
-                product(request.down, experts.down.shape(), left, right)?
+        let (experts, packing, request) =
+            (&self.experts, &self.packing, self.check(grad, request)?);
+        let grad = &dense_rows(grad)?;
+        let by_token = Operand::by_token(grad);
+        let mut gradients = ExpertsGradients::default();
+        let weights = [request.gate_up, request.down, request.gate_up_bias];
+        if request.tokens || request.routing_weights || weights.iter().any(|each| each.is_wanted())
+        {
+            let row_shape = [packing.rows(), experts.hidden()];
+            let new_rows =
+                || allocate(grad.device(), |carver| aligned_rows(carver, row_shape, grad.dtype()));
+            let grad_rows = request.tokens.then(new_rows).transpose()?;
+            let middle = if experts.is_plain_swiglu() {
+                self.through_swiglu(grad, request)?
+            } else {
+                self.through_activation(grad)?
+            };
+            if let Some(weighted) = &middle.weighted_activations {
+                let operands = [by_token, Operand::in_order(weighted)];
+                gradients.down = self.weight_gradient(request.down, &experts.down, operands)?;
             }
-            None => None,
-        };
-        let grad_pre = Operand::in_order(&middle.grad_pre_activations);
-        let gate_up =
-            product(request.gate_up, &gate_up_shape, grad_pre, Operand::by_token(&self.tokens))?;
-        let tokens = grad_rows.map(|rows| self.slot_gradients(grad_pre, rows)).transpose()?;
-        Ok(ExpertsGradients { tokens, routing_weights, gate_up, down })
+            let grad_pre = Operand::in_order(&middle.grad_pre_activations);
+            let operands = [grad_pre, Operand::by_token(&self.tokens)];
+            gradients.gate_up =
+                self.weight_gradient(request.gate_up, experts.gate_up.parts().0, operands)?;
+            gradients.gate_up_bias = self.bias_gradient(request.gate_up_bias, grad_pre, None)?;
+            gradients.tokens =
+                grad_rows.map(|rows| self.slot_gradients(grad_pre, rows)).transpose()?;
+            gradients.routing_weights = middle.routing_weights.filter(|_| request.routing_weights);
+        }
+        gradients.down_bias =
+            self.bias_gradient(request.down_bias, by_token, Some(&self.weights))?;
+        Ok(gradients)
     }
 
-    fn carve(&self, carver: &mut Carver<'_>, for_down: bool) -> Result<Intermediates> {
+    /// Checks the arguments, and drops the requests for biases that the experts lack.
+    fn check<'a>(
+        &self,
+        grad: &Tensor,
+        mut request: ExpertsRequest<'a>,
+    ) -> Result<ExpertsRequest<'a>> {
+        let (experts, device) = (&self.experts, grad.device());
+        check::like("grad", grad, &self.tokens, self.tokens.shape())?;
+        request.gate_up.check(
+            "gate_up",
+            device,
+            &[experts.count(), experts.pre_width(), experts.hidden()],
+        )?;
+        request.down.check("down", device, experts.down.shape())?;
+        for (name, target, bias) in [
+            ("gate_up_bias", &mut request.gate_up_bias, &experts.gate_up_bias),
+            ("down_bias", &mut request.down_bias, &experts.down_bias),
+        ] {
+            match (bias, *target) {
+                (Some(bias), _) => target.check(name, device, bias.shape())?,
+                (None, WeightGradient::Accumulate(_)) => {
+                    return Err(Error::invalid(
+                        name,
+                        "no buffer, as the experts lack this bias",
+                        "one",
+                    ));
+                }
+                (None, _) => *target = WeightGradient::Frozen,
+            }
+        }
+        Ok(request)
+    }
+
+    fn through_swiglu(&self, grad: &Tensor, request: ExpertsRequest<'_>) -> Result<Intermediates> {
         let (rows, width) = (self.packing.rows(), self.experts.intermediate());
-        let dtype = self.experts.dtype();
-        Ok(Intermediates {
-            grad_pre_activations: carver.take(&[rows, 2 * width], dtype)?,
-            weighted_activations: for_down
-                .then(|| carver.take(&[rows, width], dtype))
-                .transpose()?,
-            scratch: SwiGluBackward::scratch(carver, rows, width)?,
-        })
+        let (grad_pre_activations, weighted_activations, scratch) =
+            allocate(grad.device(), |carver| {
+                let mut matrix = |width| carver.take(&[rows, width], grad.dtype());
+                let (both, weighted) =
+                    (matrix(2 * width)?, request.down.is_wanted().then(|| matrix(width)));
+                Ok((both, weighted.transpose()?, SwiGluBackward::scratch(carver, rows, width)?))
+            })?;
+        let routing_weights = request.routing_weights.then(|| self.new_per_slot()).transpose()?;
+        gemm::swiglu_backward(SwiGluBackward {
+            packing: &self.packing,
+            grad: Operand::by_token(grad),
+            down_transposed: &self.experts.down.transpose(1, 2)?,
+            pre_activations: &self.pre_activations,
+            weights: &self.weights,
+            grad_pre_activations: &grad_pre_activations,
+            weighted_activations: weighted_activations.as_ref(),
+            grad_weights: routing_weights.as_ref(),
+            scratch: &scratch,
+        })?;
+        Ok(Intermediates { grad_pre_activations, weighted_activations, routing_weights })
+    }
+
+    fn through_activation(&self, grad: &Tensor) -> Result<Intermediates> {
+        let (experts, packing) = (&self.experts, &self.packing);
+        let activations = empty_like(grad, &[packing.rows(), experts.intermediate()])?;
+        let grad_pre_activations = empty_like(grad, self.pre_activations.shape())?;
+        let grad_weights = self.new_per_slot()?;
+        project(
+            packing,
+            Operand::by_token(grad),
+            (&experts.down.transpose(1, 2)?, None),
+            &activations,
+        )?;
+        activation::activate_backward(ActivateBackward {
+            units: experts.units(packing, &self.pre_activations),
+            activations: &activations,
+            weights: &self.weights,
+            output_bias: experts.down_bias.as_ref().map(|bias| [grad, bias]),
+            grad_pre_activations: &grad_pre_activations,
+            grad_weights: &grad_weights,
+        })?;
+        let (weighted_activations, routing_weights) = (Some(activations), Some(grad_weights));
+        Ok(Intermediates { grad_pre_activations, weighted_activations, routing_weights })
+    }
+
+    fn new_per_slot(&self) -> Result<Tensor> {
+        Tensor::empty(self.weights.shape(), DType::F32, self.weights.device())
+    }
+
+    /// `leftᵀ · right` for each expert. A new tensor is dense along the same dimension as `weight`.
+    fn weight_gradient(
+        &self,
+        target: WeightGradient<'_>,
+        weight: &Tensor,
+        [left, right]: [Operand<'_>; 2],
+    ) -> Result<Option<Tensor>> {
+        let transposed = matches!(target, WeightGradient::New) && !weight.is_dense_along(2);
+        let (left, right) = if transposed { (right, left) } else { (left, right) };
+        let shape = [self.packing.experts(), left.values.shape()[1], right.values.shape()[1]];
+        let gradient = target.produce(&self.tokens, &shape, |output, accumulate| {
+            let packing = Some(&self.packing);
+            gemm::weight_gradient(gemm::WeightGradient {
+                packing,
+                left,
+                right,
+                output,
+                accumulate,
+                scratch: None,
+            })
+        })?;
+        if transposed {
+            gradient.map(|gradient| gradient.transpose(1, 2)).transpose()
+        } else {
+            Ok(gradient)
+        }
+    }
+
+    fn bias_gradient(
+        &self,
+        target: WeightGradient<'_>,
+        rows: Operand<'_>,
+        weights: Option<&Tensor>,
+    ) -> Result<Option<Tensor>> {
+        let packing = &self.packing;
+        target.produce(
+            &self.tokens,
+            &[packing.experts(), rows.values.shape()[1]],
+            |output, accumulate| {
+                activation::bias_gradient(BiasGradient {
+                    packing,
+                    rows,
+                    weights,
+                    output,
+                    accumulate,
+                })
+            },
+        )
     }
 
     fn slot_gradients(&self, grad_pre: Operand<'_>, rows: Tensor) -> Result<SlotGradients> {
-        let SwiGluExperts { gate, up, gate_up, .. } = &self.experts;
-        let separate_up = gate_up.is_none().then(|| up.transpose(1, 2)).transpose()?;
-        gemm::project(Projection {
-            packing: Some(&self.packing),
-            input: grad_pre,
-            weights: &gate_up.as_ref().unwrap_or(gate).transpose(1, 2)?,
-            more_weights: separate_up.as_ref(),
-            output: &rows,
-            output_by_slot: false,
-        })?;
+        let (first, second) = self.experts.gate_up.parts();
+        let second = second.map(|second| second.transpose(1, 2)).transpose()?;
+        project(&self.packing, grad_pre, (&first.transpose(1, 2)?, second.as_ref()), &rows)?;
         Ok(SlotGradients { packing: self.packing.clone(), rows })
     }
 }

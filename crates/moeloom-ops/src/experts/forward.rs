@@ -2,6 +2,7 @@
 
 use moeloom_core::{Carver, DType, Result, Tensor, Workspace};
 use moeloom_kernels::{
+    activation,
     few_tokens::{self, FewTokens},
     gemm::{self, Operand, Projection, SwiGlu},
     packing::{Packing, PackingBuffers, pack},
@@ -16,16 +17,37 @@ use crate::{
 
 /// The packed rows between the two products, and after them.
 struct RowScratch {
+    /// Plain SwiGLU needs these only for a tape.
+    pre_activations: Option<Tensor>,
     activations: Tensor,
     outputs: Tensor,
 }
 
 impl RowScratch {
-    fn carve(carver: &mut Carver<'_>, experts: &SwiGluExperts, rows: usize) -> Result<Self> {
-        Ok(Self {
-            activations: carver.take(&[rows, experts.intermediate()], experts.dtype())?,
-            outputs: aligned_rows(carver, [rows, experts.hidden()], experts.dtype())?,
-        })
+    /// With `saved`, the pre-activations go there.
+    fn carve(
+        carver: &mut Carver<'_>,
+        experts: &SwiGluExperts,
+        rows: usize,
+        saved: Option<&Tensor>,
+    ) -> Result<Self> {
+        let outputs = aligned_rows(carver, [rows, experts.hidden()], experts.dtype())?;
+        Self::carve_before(outputs, carver, experts, saved)
+    }
+
+    /// The scratch for results in `outputs`.
+    fn carve_before(
+        outputs: Tensor,
+        carver: &mut Carver<'_>,
+        experts: &SwiGluExperts,
+        saved: Option<&Tensor>,
+    ) -> Result<Self> {
+        let mut matrix = |width| carver.take(&[outputs.shape()[0], width], experts.dtype());
+        let pre_activations = match saved {
+            None if !experts.is_plain_swiglu() => Some(matrix(experts.pre_width())?),
+            _ => saved.cloned(),
+        };
+        Ok(Self { pre_activations, activations: matrix(experts.intermediate())?, outputs })
     }
 }
 
@@ -47,7 +69,7 @@ impl RoutedScratch {
         Ok(Self {
             buffers: PackingBuffers::carve(carver, tokens, top_k, experts.count())?,
             plan: RoutingPlan::carve(carver, [tokens, top_k], experts.count())?,
-            rows: RowScratch::carve(carver, experts, tokens * top_k)?,
+            rows: RowScratch::carve(carver, experts, tokens * top_k, None)?,
         })
     }
 
@@ -61,7 +83,7 @@ impl RoutedScratch {
                 return Ok(());
             }
             let packing = pack(ids, self.buffers.clone())?;
-            experts.apply(&packing, Operand::by_token(tokens), None, &self.rows)?;
+            experts.apply(&packing, Operand::by_token(tokens), &self.rows)?;
             rows::sum_slots(&packing, &self.rows.outputs, Some(weights), None, output)
         })
     }
@@ -93,12 +115,13 @@ impl RoutedScratch {
 
     fn try_few_tokens(
         &self,
-        SwiGluExperts { gate, up, down, .. }: &SwiGluExperts,
+        experts: &SwiGluExperts,
         tokens: &Tensor,
         routing: few_tokens::Routing<'_>,
         output: &Tensor,
     ) -> Result<bool> {
-        let activations = &self.rows.activations;
+        let Some([gate, up]) = &experts.swiglu_halves()? else { return Ok(false) };
+        let (down, activations) = (&experts.down, &self.rows.activations);
         FewTokens { tokens, routing, gate, up, down, activations, output }.try_run()
     }
 }
@@ -164,13 +187,13 @@ impl SwiGluExperts {
     /// Applies each packed row's expert to it, giving `[T·k,H]`. Padding rows give zeros.
     pub fn forward_dispatched(&self, dispatched: &Dispatched) -> Result<Tensor> {
         let (packing, values) = (&dispatched.packing, dispatched.values());
-        check::like("dispatched", values, &self.gate, &[packing.rows(), self.hidden()])?;
+        check::like("dispatched", values, &self.down, &[packing.rows(), self.hidden()])?;
         self.check_count("dispatched", packing.experts())?;
-        let scratch = RowScratch {
-            activations: empty_like(values, &[packing.rows(), self.intermediate()])?,
-            outputs: empty_like(values, values.shape())?,
-        };
-        self.apply(packing, Operand::in_order(&dense_rows(values)?), None, &scratch)?;
+        let outputs = empty_like(values, values.shape())?;
+        let carve =
+            |carver: &mut Carver<'_>| RowScratch::carve_before(outputs.clone(), carver, self, None);
+        let scratch = allocate(self.device(), carve)?;
+        self.readable()?.apply(packing, Operand::in_order(&dense_rows(values)?), &scratch)?;
         rows::zero_padding(packing, false, &scratch.outputs).map(|()| scratch.outputs)
     }
 
@@ -185,11 +208,13 @@ impl SwiGluExperts {
     ) -> Result<(Tensor, ExpertsTape)> {
         self.check_plan(tokens, plan)?;
         let (rows, tokens) = (plan.tokens() * plan.top_k(), dense_rows(tokens)?);
-        let pre_activations = empty_like(&tokens, &[rows, 2 * self.intermediate()])?;
+        let pre_activations = empty_like(&tokens, &[rows, self.pre_width()])?;
         let output = empty_like(&tokens, tokens.shape())?;
-        let scratch = allocate(tokens.device(), |carver| RowScratch::carve(carver, self, rows))?;
+        let scratch = allocate(tokens.device(), |carver| {
+            RowScratch::carve(carver, self, rows, Some(&pre_activations))
+        })?;
         let (experts, packing, weights) = (self.readable()?, plan.pack()?, plan.weights().clone());
-        experts.apply(&packing, Operand::by_token(&tokens), Some(&pre_activations), &scratch)?;
+        experts.apply(&packing, Operand::by_token(&tokens), &scratch)?;
         rows::sum_slots(&packing, &scratch.outputs, Some(&weights), None, &output)?;
         Ok((output, ExpertsTape { experts, tokens, packing, weights, pre_activations }))
     }
@@ -203,7 +228,7 @@ impl SwiGluExperts {
         pre_activations: &Tensor,
     ) -> Result<ExpertsTape> {
         self.check_plan(tokens, plan)?;
-        let shape = [plan.tokens() * plan.top_k(), 2 * self.intermediate()];
+        let shape = [plan.tokens() * plan.top_k(), self.pre_width()];
         check::like("pre_activations", pre_activations, tokens, &shape)?;
         Ok(ExpertsTape {
             experts: self.readable()?,
@@ -236,23 +261,44 @@ impl SwiGluExperts {
         )
     }
 
-    /// Both products, leaving each real row's result in `scratch.outputs`.
-    fn apply(
-        &self,
-        packing: &Packing,
-        input: Operand<'_>,
-        pre_activations: Option<&Tensor>,
-        scratch: &RowScratch,
-    ) -> Result<()> {
-        let (Self { gate, up, down, .. }, activations) = (&self.readable()?, &scratch.activations);
-        gemm::swiglu(SwiGlu { packing, input, gate, up, activations, pre_activations })?;
-        gemm::project(Projection {
-            packing: Some(packing),
-            input: Operand::in_order(activations),
-            weights: down,
-            more_weights: None,
-            output: &scratch.outputs,
-            output_by_slot: false,
-        })
+    /// Both products of readable experts, leaving each real row's result in `scratch.outputs`.
+    fn apply(&self, packing: &Packing, input: Operand<'_>, scratch: &RowScratch) -> Result<()> {
+        let (pre_activations, activations) =
+            (scratch.pre_activations.as_ref(), &scratch.activations);
+        if let Some([gate, up]) = &self.swiglu_halves()? {
+            gemm::swiglu(SwiGlu { packing, input, gate, up, activations, pre_activations })?;
+        } else if let Some(both) = pre_activations {
+            let (first, second) = self.gate_up.parts();
+            for (index, part) in [first].into_iter().chain(second).enumerate() {
+                let width = part.shape()[1];
+                project(packing, input, (part, None), &both.narrow(1, index * width, width)?)?;
+            }
+            activation::activate(
+                self.units(packing, both),
+                self.gate_up_bias.as_ref(),
+                activations,
+            )?;
+        }
+        project(packing, Operand::in_order(activations), (&self.down, None), &scratch.outputs)?;
+        let add = |bias| activation::add_bias(packing, bias, &scratch.outputs);
+        self.down_bias.as_ref().map_or(Ok(()), add)
     }
+}
+
+/// Each packed row times its expert's weights, transposed. The second continue the first along the sum.
+pub(super) fn project(
+    packing: &Packing,
+    input: Operand<'_>,
+    (weights, more_weights): (&Tensor, Option<&Tensor>),
+    output: &Tensor,
+) -> Result<()> {
+    let packing = Some(packing);
+    gemm::project(Projection {
+        packing,
+        input,
+        weights,
+        more_weights,
+        output,
+        output_by_slot: false,
+    })
 }

@@ -1,22 +1,28 @@
-//! SwiGLU experts: their weights, and the forward and backward passes through them.
+//! Experts: their weights, and the forward and backward passes through them.
 
 mod backward;
 mod forward;
+mod gate_up;
 
 pub use backward::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients};
 pub(crate) use forward::RoutedScratch;
 use moeloom_core::{DType, Device, Error, Result, Tensor};
-use moeloom_kernels::routing::check_limits;
+use moeloom_kernels::{
+    activation::{Activation, Units},
+    packing::Packing,
+    routing::check_limits,
+};
 
+use self::gate_up::GateUp;
 use crate::{
     RoutingPlan, check,
-    layout::{dense_rows, dense_weights},
+    layout::{contiguous, dense_weights},
 };
 
 /// A stack of experts, each computing `down · (silu(gate · x) ⊙ up · x)`. Cheap to clone.
 ///
 /// It shares the weights that it is given and never repacks them, so updates in place take effect.
-/// Transposed views are read in place too.
+/// Transposed views are read in place too. Biases and other activations are options.
 ///
 /// ```
 /// use moeloom_ops::{Device, RoutingOptions, SwiGluExperts, Tensor};
@@ -34,42 +40,96 @@ use crate::{
 /// ```
 #[derive(Clone, Debug)]
 pub struct SwiGluExperts {
-    gate: Tensor,
-    up: Tensor,
-    /// The tensor that `gate` and `up` are the halves of, if there is one.
-    gate_up: Option<Tensor>,
+    gate_up: GateUp,
     down: Tensor,
+    activation: Activation,
+    gate_up_bias: Option<Tensor>,
+    down_bias: Option<Tensor>,
 }
 
 impl SwiGluExperts {
     /// Experts from `gate [E,I,H]`, `up [E,I,H]` and `down [E,H,I]`.
     pub fn new(gate: Tensor, up: Tensor, down: Tensor) -> Result<Self> {
-        let [experts, intermediate, hidden] = check::float("gate", &gate)?;
-        check_limits(experts, 1)?;
-        check::like("up", &up, &gate, gate.shape())?;
-        check::like("down", &down, &gate, &[experts, hidden, intermediate])?;
-        Ok(Self { gate, up, gate_up: None, down })
+        let shape = check::float("gate", &gate)?;
+        check::like("up", &up, &gate, &shape)?;
+        Self::join(GateUp::Separate(gate, up), shape, down)
     }
 
     /// Experts from `gate_up [E,2I,H]`, gate rows first, and `down [E,H,I]`.
     pub fn from_fused(gate_up: Tensor, down: Tensor) -> Result<Self> {
-        let [_, both, _] = check::float("gate_up", &gate_up)?;
-        if !both.is_multiple_of(2) {
-            return Err(Error::shape("gate_up", "[E, 2I, H]", gate_up.shape()));
+        let shape = shape_of_half(&gate_up)?;
+        Self::join(GateUp::Fused(gate_up), shape, down)
+    }
+
+    /// Like [`from_fused`](Self::from_fused), with gate rows at the even places and up rows at the odd.
+    ///
+    /// ```
+    /// use moeloom_ops::{Activation, DType, Device, SwiGluExperts, Tensor};
+    ///
+    /// // gpt-oss's experts, which store both matrices transposed.
+    /// let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::BF16, &Device::auto());
+    /// let (gate_up, down) = (zeros(&[4, 64, 2 * 32])?, zeros(&[4, 32, 64])?);
+    /// let experts = SwiGluExperts::from_interleaved(gate_up.transpose(1, 2)?, down.transpose(1, 2)?)?
+    ///     .with_activation(Activation::ClampedSwiGlu { alpha: 1.702, limit: 7.0 })?
+    ///     .with_biases(Some(zeros(&[4, 2 * 32])?), Some(zeros(&[4, 64])?))?;
+    /// assert_eq!((experts.hidden(), experts.intermediate()), (64, 32));
+    /// # Ok::<(), moeloom_ops::Error>(())
+    /// ```
+    pub fn from_interleaved(gate_up: Tensor, down: Tensor) -> Result<Self> {
+        let shape = shape_of_half(&gate_up)?;
+        Self::join(GateUp::Interleaved(gate_up), shape, down)
+    }
+
+    /// Experts with no gate, `down · max(up · x, 0)²`, from `up [E,I,H]` and `down [E,H,I]`.
+    ///
+    /// Wherever gated experts have `gate_up` or 2I, these have `up` or I.
+    pub fn ungated(up: Tensor, down: Tensor) -> Result<Self> {
+        let shape = check::float("up", &up)?;
+        let experts = Self::join(GateUp::Ungated(up), shape, down)?;
+        Ok(Self { activation: Activation::ReluSquared, ..experts })
+    }
+
+    fn join(
+        gate_up: GateUp,
+        [experts, intermediate, hidden]: [usize; 3],
+        down: Tensor,
+    ) -> Result<Self> {
+        check_limits(experts, 1)?;
+        check::like("down", &down, gate_up.parts().0, &[experts, hidden, intermediate])?;
+        Ok(Self {
+            gate_up,
+            down,
+            activation: Activation::SwiGlu,
+            gate_up_bias: None,
+            down_bias: None,
+        })
+    }
+
+    /// The same experts with another activation, which must be gated if they have a gate.
+    pub fn with_activation(self, activation: Activation) -> Result<Self> {
+        let refuse =
+            |expected| Err(Error::invalid("activation", expected, format!("{activation:?}")));
+        match activation {
+            Activation::ClampedSwiGlu { alpha, limit } if !(alpha.is_finite() && limit > 0.0) => {
+                refuse("one with a finite alpha and a positive limit")
+            }
+            _ if activation.is_gated() == self.activation.is_gated() => {
+                Ok(Self { activation, ..self })
+            }
+            _ if activation.is_gated() => refuse("one with no gate, as the experts have none"),
+            _ => refuse("a gated one, as the experts have a gate"),
         }
-        let half = |index: usize| gate_up.narrow(1, index * both / 2, both / 2);
-        let halves = Self::new(half(0)?, half(1)?, down)?;
-        Ok(Self { gate_up: Some(gate_up), ..halves })
     }
 
-    /// `[E,I,H]`.
-    pub fn gate(&self) -> &Tensor {
-        &self.gate
-    }
-
-    /// `[E,I,H]`.
-    pub fn up(&self) -> &Tensor {
-        &self.up
+    /// The same experts with biases: `gate_up [E,2I]`, in the order of its rows, and `down [E,H]`.
+    pub fn with_biases(self, gate_up: Option<Tensor>, down: Option<Tensor>) -> Result<Self> {
+        let biases =
+            [("gate_up_bias", &gate_up, self.pre_width()), ("down_bias", &down, self.hidden())];
+        for (name, bias, width) in biases {
+            let check = |bias| check::like(name, bias, &self.down, &[self.count(), width]);
+            bias.as_ref().map(check).transpose()?;
+        }
+        Ok(Self { gate_up_bias: gate_up, down_bias: down, ..self })
     }
 
     /// `[E,H,I]`.
@@ -79,49 +139,70 @@ impl SwiGluExperts {
 
     /// E.
     pub fn count(&self) -> usize {
-        self.gate.shape()[0]
+        self.down.shape()[0]
     }
 
     /// I.
     pub fn intermediate(&self) -> usize {
-        self.gate.shape()[1]
+        self.down.shape()[2]
     }
 
     /// H.
     pub fn hidden(&self) -> usize {
-        self.gate.shape()[2]
+        self.down.shape()[1]
     }
 
     /// The dtype of the weights, and so of tokens and outputs.
     pub fn dtype(&self) -> DType {
-        self.gate.dtype()
+        self.down.dtype()
     }
 
     /// The device that holds the weights.
     pub fn device(&self) -> &Device {
-        self.gate.device()
+        self.down.device()
+    }
+
+    /// The width of the pre-activations.
+    fn pre_width(&self) -> usize {
+        self.intermediate() * (1 + usize::from(self.activation.is_gated()))
+    }
+
+    /// Whether the activation runs in the products' epilogues, and not as a pass of its own.
+    fn is_plain_swiglu(&self) -> bool {
+        self.activation == Activation::SwiGlu
+            && !matches!(self.gate_up, GateUp::Interleaved(_))
+            && self.gate_up_bias.is_none()
+            && self.down_bias.is_none()
+    }
+
+    /// `gate` and `up`, if these experts are plain SwiGLU.
+    fn swiglu_halves(&self) -> Result<Option<[Tensor; 2]>> {
+        if self.is_plain_swiglu() { self.gate_up.halves() } else { Ok(None) }
+    }
+
+    fn units<'a>(&self, packing: &'a Packing, pre_activations: &'a Tensor) -> Units<'a> {
+        let interleaved = matches!(self.gate_up, GateUp::Interleaved(_));
+        Units { packing, activation: self.activation, interleaved, pre_activations }
     }
 
     /// The same experts in a layout that kernels read, copying only the tensors that need it.
     fn readable(&self) -> Result<Self> {
-        let down = dense_weights(&self.down)?;
-        let share_dense_axis =
-            (1..3).any(|axis| self.gate.is_dense_along(axis) && self.up.is_dense_along(axis));
-        if !share_dense_axis {
-            return Self::new(dense_rows(&self.gate)?, dense_rows(&self.up)?, down);
-        }
-        // With I = 1 the halves are dense along I even where the whole is not.
-        let whole_is_dense = |whole: &Tensor| (1..3).any(|axis| whole.is_dense_along(axis));
-        Ok(Self { down, gate_up: self.gate_up.clone().filter(whole_is_dense), ..self.clone() })
+        Ok(Self {
+            gate_up: self.gate_up.readable()?,
+            down: dense_weights(&self.down)?,
+            activation: self.activation,
+            gate_up_bias: self.gate_up_bias.as_ref().map(contiguous).transpose()?,
+            down_bias: self.down_bias.as_ref().map(contiguous).transpose()?,
+        })
     }
 
     /// Returns T.
     pub(crate) fn check_tokens(&self, tokens: &Tensor) -> Result<usize> {
-        check::tokens(tokens, &self.gate, self.hidden())
+        check::tokens(tokens, &self.down, self.hidden())
     }
 
     fn check_plan(&self, tokens: &Tensor, plan: &RoutingPlan) -> Result<()> {
-        check::like("tokens", tokens, &self.gate, &[plan.tokens(), self.hidden()])?;
+        check::like("tokens", tokens, &self.down, &[plan.tokens(), self.hidden()])?;
         check::on_device("plan", plan.expert_indices(), self.device())?;
         self.check_count("plan", plan.experts())
     }
@@ -133,4 +214,13 @@ impl SwiGluExperts {
         let expected = format!("one for {}", self.count());
         Err(Error::invalid(name, expected, format!("for {experts} experts")))
     }
+}
+
+/// `[E,I,H]`, from `gate_up [E,2I,H]`.
+fn shape_of_half(gate_up: &Tensor) -> Result<[usize; 3]> {
+    let [experts, both, hidden] = check::float("gate_up", gate_up)?;
+    if !both.is_multiple_of(2) {
+        return Err(Error::shape("gate_up", "[E, 2I, H]", gate_up.shape()));
+    }
+    Ok([experts, both / 2, hidden])
 }

@@ -13,9 +13,9 @@ use crate::{
         Isa,
         convert::{Format, with_format},
         lines::{Input, Output},
-        math::{dot, sigmoid, silu},
+        math::{dot, silu},
         parallel::for_each_row,
-        vectorized,
+        slopes, vectorized,
     },
     gemm::{SwiGlu, SwiGluBackward},
     packing::NONE,
@@ -133,14 +133,7 @@ fn differentiate_row(
     [gates, ups, activations]: [&mut [f32]; 3],
     partials: &mut [f32],
 ) {
-    for (((gate, up), activation), grad) in
-        gates.iter_mut().zip(ups).zip(&mut *activations).zip(grad)
-    {
-        let (opening, grad) = (sigmoid(*gate), weight * grad);
-        let silu = *gate * opening;
-        *activation = silu * *up;
-        (*gate, *up) = (grad * *up * (opening + silu * (1.0 - opening)), grad * silu);
-    }
+    slopes::differentiate(slopes::swiglu, (weight, grad), [gates, ups, activations]);
     for ((partial, grad), activations) in
         partials.iter_mut().zip(grad.chunks(PANEL)).zip(activations.chunks(PANEL))
     {
