@@ -29,6 +29,7 @@ mod models;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod properties;
+mod quantized;
 mod ranks;
 mod records;
 mod reductions;

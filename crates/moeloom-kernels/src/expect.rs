@@ -3,7 +3,7 @@
 //! `moeloom-ops` checks and normalises what users pass. These checks make the entry points sound
 //! for any other caller.
 
-use moeloom_core::{DType, Error, Result, Tensor};
+use moeloom_core::{DType, Error, Result, Tensor, WeightsRef};
 
 /// Has this dtype and shape, with any strides.
 pub fn shaped(name: &'static str, tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
@@ -14,6 +14,20 @@ pub fn shaped(name: &'static str, tensor: &Tensor, dtype: DType, shape: &[usize]
         return Err(Error::shape(name, format!("{shape:?}"), tensor.shape()));
     }
     Ok(())
+}
+
+/// Has this shape, and is either quantised or of this dtype.
+pub fn weights(
+    name: &'static str,
+    weights: WeightsRef<'_>,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    match weights.plain() {
+        Some(plain) => shaped(name, plain, dtype, shape),
+        None if weights.shape()[..] == *shape => Ok(()),
+        None => Err(Error::shape(name, format!("{shape:?}"), weights.shape())),
+    }
 }
 
 /// Has this dtype and shape, and is dense along its last dimension.

@@ -1,10 +1,11 @@
 //! Grouped and dense matrix products, with sums in f32.
 //!
 //! Packed rows are multiplied by their expert's weights. Padding rows are neither read nor written.
-//! Weights are `[G,N,K]` views that are dense along either N or K. In the forward products, a
-//! row's bits depend on that row and the weights alone.
+//! Plain weights are `[G,N,K]` views that are dense along either N or K, and quantised ones are
+//! dense along their last dimension. In the forward products, a row's bits depend on that row and
+//! the weights alone.
 
-use moeloom_core::{Carver, DType, Error, Result, Tensor};
+use moeloom_core::{Carver, DType, Error, Result, Tensor, WeightsRef};
 
 use crate::{expect, packing::Packing, rows::check_per_slot};
 
@@ -42,25 +43,42 @@ impl<'a> Operand<'a> {
     }
 }
 
-/// Returns N.
+/// Checks weights `[G,N,K]`, or `[G,K,N]` if `transposed`. Returns N and K.
 fn check_weights(
-    weights: &Tensor,
+    weights: WeightsRef<'_>,
+    transposed: bool,
     packing: Option<&Packing>,
     dtype: DType,
-    depth: usize,
-) -> Result<usize> {
-    let [_, features, _] = weights.dims("weights")?;
+) -> Result<[usize; 2]> {
+    let [_, rows, columns] = weights.dims("weights")?;
     let groups = packing.map_or(1, Packing::experts);
-    expect::shaped("weights", weights, dtype, &[groups, features, depth])?;
-    let dense = weights.is_dense_along(1) || weights.is_dense_along(2);
-    expect::layout("weights", weights, dense, "dense rows or dense columns")?;
-    Ok(features)
+    expect::weights("weights", weights, dtype, &[groups, rows, columns])?;
+    if let Some(plain) = weights.plain() {
+        let dense = plain.is_dense_along(1) || plain.is_dense_along(2);
+        expect::layout("weights", plain, dense, "dense rows or dense columns")?;
+    }
+    Ok(if transposed { [columns, rows] } else { [rows, columns] })
+}
+
+/// Whether neighbours along `axis` of `[G,·,·]` weights are neighbours in memory.
+pub(crate) fn is_dense_along(weights: WeightsRef<'_>, axis: usize) -> bool {
+    weights.plain().map_or(axis == 2, |plain| plain.is_dense_along(axis))
 }
 
 /// Two weight tensors of one product must be dense along the same dimension.
-fn check_same_major(first: &Tensor, second: &Tensor) -> Result<()> {
-    let shared = (1..3).any(|axis| first.is_dense_along(axis) && second.is_dense_along(axis));
-    expect::layout("weights", second, shared, "the same dense dimension as its partner")
+fn check_same_major(first: WeightsRef<'_>, second: WeightsRef<'_>) -> Result<()> {
+    if (1..3).any(|axis| is_dense_along(first, axis) && is_dense_along(second, axis)) {
+        return Ok(());
+    }
+    Err(Error::invalid("weights", "the same dense dimension as its partner", format!("{second:?}")))
+}
+
+/// The `[N,K]` that [`check_weights`] found must be the product's.
+fn check_extents(weights: WeightsRef<'_>, found: [usize; 2], [n, k]: [usize; 2]) -> Result<()> {
+    if found == [n, k] {
+        return Ok(());
+    }
+    Err(Error::shape("weights", format!("{n} features of depth {k}"), weights.shape()))
 }
 
 /// The dtype of a product's output is its operands', or f32.
@@ -76,9 +94,11 @@ pub struct Projection<'a> {
     /// `[·,K]`.
     pub input: Operand<'a>,
     /// `[G,N,K]`.
-    pub weights: &'a Tensor,
+    pub weights: WeightsRef<'a>,
     /// `[G,N,K₂]`, which continues `weights` along K. The input is then `[·,K+K₂]`.
-    pub more_weights: Option<&'a Tensor>,
+    pub more_weights: Option<WeightsRef<'a>>,
+    /// Takes both weights as `[G,K,N]`. Quantised weights have no transposed view.
+    pub transposed: bool,
     /// Rows `[M,N]`, of the input's dtype or f32.
     pub output: &'a Tensor,
     /// Writes each row at its slot, and not at its packed place.
@@ -88,13 +108,15 @@ pub struct Projection<'a> {
 /// Runs a [`Projection`].
 pub fn project(job: Projection<'_>) -> Result<()> {
     let (dtype, [rows, depth]) = (job.input.values.dtype(), job.input.check(job.packing)?);
-    let more = job.more_weights.map_or(Ok([0; 3]), |more| more.dims("weights"))?[2].min(depth);
-    let features = check_weights(job.weights, job.packing, dtype, depth - more)?;
-    if let Some(weights) = job.more_weights {
-        check_weights(weights, job.packing, dtype, more)?;
-        expect::shaped("weights", weights, dtype, &[job.weights.shape()[0], features, more])?;
-        check_same_major(job.weights, weights)?;
+    let check = |weights| check_weights(weights, job.transposed, job.packing, dtype);
+    let [features, mut covered] = check(job.weights)?;
+    if let Some(more) = job.more_weights {
+        let extents = check(more)?;
+        check_extents(more, extents, [features, extents[1]])?;
+        check_same_major(job.weights, more)?;
+        covered += extents[1];
     }
+    check_extents(job.weights, [features, covered], [features, depth])?;
     if job.output_by_slot && job.packing.is_none() {
         return Err(Error::invalid("packing", "one to scatter by", "missing"));
     }
@@ -122,9 +144,10 @@ pub struct SwiGlu<'a> {
 /// Runs a [`SwiGlu`].
 pub fn swiglu(job: SwiGlu<'_>) -> Result<()> {
     let (dtype, [rows, hidden]) = (job.input.values.dtype(), job.input.check(Some(job.packing))?);
-    let width = check_weights(job.gate, Some(job.packing), dtype, hidden)?;
+    let extents @ [width, _] = check_weights(job.gate.into(), false, Some(job.packing), dtype)?;
+    check_extents(job.gate.into(), extents, [width, hidden])?;
     expect::shaped("up", job.up, dtype, job.gate.shape())?;
-    check_same_major(job.gate, job.up)?;
+    check_same_major(job.gate.into(), job.up.into())?;
     expect::contiguous("activations", job.activations, dtype, &[rows, width])?;
     if let Some(saved) = job.pre_activations {
         expect::contiguous("pre_activations", saved, dtype, &[rows, 2 * width])?;
@@ -173,7 +196,9 @@ fn swiglu_backward_scratch(device: &moeloom_core::Device, rows: usize, width: us
 pub fn swiglu_backward(job: SwiGluBackward<'_>) -> Result<()> {
     let (device, dtype) = (job.grad.values.device(), job.grad.values.dtype());
     let [rows, hidden] = job.grad.check(Some(job.packing))?;
-    let width = check_weights(job.down_transposed, Some(job.packing), dtype, hidden)?;
+    let extents @ [width, _] =
+        check_weights(job.down_transposed.into(), false, Some(job.packing), dtype)?;
+    check_extents(job.down_transposed.into(), extents, [width, hidden])?;
     expect::contiguous("pre_activations", job.pre_activations, dtype, &[rows, 2 * width])?;
     check_per_slot("weights", job.packing, job.weights)?;
     expect::contiguous(

@@ -56,8 +56,9 @@ fn three_ways(left: &Tensor, right: &Tensor) -> Result<[Vec<f32>; 3]> {
         project(Projection {
             packing: None,
             input,
-            weights,
+            weights: weights.into(),
             more_weights: None,
+            transposed: false,
             output,
             output_by_slot: false,
         })?;

@@ -1,6 +1,6 @@
 //! Checks of what callers pass, with errors that name the argument.
 
-use moeloom_core::{DType, Device, Error, Result, Tensor};
+use moeloom_core::{DType, Device, Error, Result, Tensor, WeightsRef};
 use moeloom_kernels::expect;
 
 pub(crate) fn on_device(name: &'static str, tensor: &Tensor, device: &Device) -> Result<()> {
@@ -21,6 +21,20 @@ pub(crate) fn exactly(
 ) -> Result<()> {
     on_device(name, tensor, device)?;
     expect::shaped(name, tensor, dtype, shape)
+}
+
+/// Has this device and shape, and is either quantised or of this dtype.
+pub(crate) fn weights(
+    name: &'static str,
+    weights: WeightsRef<'_>,
+    device: &Device,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    if weights.device() != device {
+        return Err(Error::device(name, device, weights.device()));
+    }
+    expect::weights(name, weights, dtype, shape)
 }
 
 /// Has this shape, and the device and dtype of `model`.

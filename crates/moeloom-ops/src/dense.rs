@@ -1,6 +1,6 @@
 //! The dense parts of a decoder: projections, and the arithmetic between them.
 
-use moeloom_core::{Result, Tensor};
+use moeloom_core::{Result, Tensor, WeightsRef};
 use moeloom_kernels::elementwise::{Formula, elementwise};
 
 use crate::{
@@ -14,6 +14,9 @@ use crate::{
 ///
 /// A single token on a GPU takes [`matvec`](crate::matvec), whose sums have another order.
 ///
+/// The weight is a [`Tensor`] of the dtype of `x`, a [`QuantizedTensor`](crate::QuantizedTensor) or
+/// [`Weights`](crate::Weights). On the CPU, an integer format rounds a 16-bit `x` to 8 bits.
+///
 /// ```
 /// use moeloom_ops::{Device, Tensor, linear};
 ///
@@ -22,14 +25,20 @@ use crate::{
 /// assert_eq!(product.to_vec::<f32>()?, [3., -2., 7., -4.]);
 /// # Ok::<(), moeloom_ops::Error>(())
 /// ```
-pub fn linear(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+pub fn linear<'a>(x: &Tensor, weight: impl Into<WeightsRef<'a>>) -> Result<Tensor> {
+    let weight = weight.into();
     let ([tokens, _], [features, _]) = (check::float("x", x)?, weight.dims("weight")?);
     let output = empty_like(x, &[tokens, features])?;
     linear_into(x, weight, &output).map(|()| output)
 }
 
 /// Like [`linear`], into `output`, which has the dtype of `x` or f32.
-pub fn linear_into(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+pub fn linear_into<'a>(
+    x: &Tensor,
+    weight: impl Into<WeightsRef<'a>>,
+    output: &Tensor,
+) -> Result<()> {
+    let weight = weight.into();
     if takes_matvec(x, weight, output)? {
         return matvec::run(weight, &x.select(0, 0)?, &output.select(0, 0)?, false);
     }
@@ -37,7 +46,12 @@ pub fn linear_into(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
 }
 
 /// Adds the product of [`linear`] to `output`, in one kernel for a single token on a GPU.
-pub fn linear_add_into(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+pub fn linear_add_into<'a>(
+    x: &Tensor,
+    weight: impl Into<WeightsRef<'a>>,
+    output: &Tensor,
+) -> Result<()> {
+    let weight = weight.into();
     if takes_matvec(x, weight, output)? {
         return matvec::run(weight, &x.select(0, 0)?, &output.select(0, 0)?, true);
     }
@@ -47,11 +61,12 @@ pub fn linear_add_into(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<(
 }
 
 /// Checks the tensors of a product, and tells whether it is one token on a GPU.
-fn takes_matvec(x: &Tensor, weight: &Tensor, output: &Tensor) -> Result<bool> {
+fn takes_matvec(x: &Tensor, weight: WeightsRef<'_>, output: &Tensor) -> Result<bool> {
     let ([tokens, depth], [features, _]) = (check::float("x", x)?, weight.dims("weight")?);
-    check::like("weight", weight, x, &[features, depth])?;
+    check::weights("weight", weight, x.device(), x.dtype(), &[features, depth])?;
     check::exactly("output", output, x.device(), output.dtype(), &[tokens, features])?;
-    Ok(tokens == 1 && !x.device().is_cpu() && weight.is_dense_along(1))
+    let has_dense_rows = weight.plain().is_none_or(|weight| weight.is_dense_along(1));
+    Ok(tokens == 1 && !x.device().is_cpu() && has_dense_rows)
 }
 
 /// `output = x · scale + addend`, on matrices of one shape. `output` may be either of the two.

@@ -129,7 +129,8 @@ fn multiply(
     gemm::project(Projection {
         packing: Some(packing),
         input,
-        weights: &dense_weights(weights)?,
+        weights: (&dense_weights(weights)?).into(),
+        transposed: false,
         more_weights: None,
         output,
         output_by_slot: true,

@@ -1,6 +1,6 @@
 //! Copies and casts, and bringing any view into a layout that kernels accept.
 
-use moeloom_core::{Carver, DType, Device, Result, Tensor, Workspace};
+use moeloom_core::{Carver, DType, Device, Result, Tensor, Weights, WeightsRef, Workspace};
 
 use crate::check;
 
@@ -46,6 +46,17 @@ pub(crate) fn dense_rows(tensor: &Tensor) -> Result<Tensor> {
 /// Weights `[G,N,K]`, copied if they are dense along neither N nor K.
 pub(crate) fn dense_weights(weights: &Tensor) -> Result<Tensor> {
     if weights.is_dense_along(1) { Ok(weights.clone()) } else { dense_rows(weights) }
+}
+
+/// Plain weights as `relay` lays them out. Kernels read any quantised weights in place.
+pub(crate) fn relay_plain(
+    weights: WeightsRef<'_>,
+    relay: fn(&Tensor) -> Result<Tensor>,
+) -> Result<Weights> {
+    match weights {
+        WeightsRef::Plain(tensor) => relay(tensor).map(Weights::from),
+        WeightsRef::Quantized(tensor) => Ok(tensor.clone().into()),
+    }
 }
 
 /// Lets `write` fill `output`, through a temporary if its rows are not dense.

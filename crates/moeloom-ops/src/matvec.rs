@@ -1,11 +1,10 @@
 //! A matrix times a vector.
 
-use moeloom_core::{Result, Tensor};
+use moeloom_core::{Result, Tensor, WeightsRef};
 
 use crate::{
     check,
-    layout::{dense_rows, empty_like},
-    row_maps::read_parameters,
+    layout::{contiguous, dense_rows, empty_like, relay_plain},
 };
 
 /// `weights [R,W]` times `x [W]`, giving `[R]`, with the same bits on every device.
@@ -30,11 +29,17 @@ pub fn matvec(weights: &Tensor, x: &Tensor) -> Result<Tensor> {
 
 /// Like [`matvec`], into `output`, which has the weights' dtype or f32.
 pub fn matvec_into(weights: &Tensor, x: &Tensor, output: &Tensor) -> Result<()> {
-    run(weights, x, output, false)
+    run(weights.into(), x, output, false)
 }
 
-pub(crate) fn run(weights: &Tensor, x: &Tensor, output: &Tensor, accumulate: bool) -> Result<()> {
+pub(crate) fn run(
+    weights: WeightsRef<'_>,
+    x: &Tensor,
+    output: &Tensor,
+    accumulate: bool,
+) -> Result<()> {
     check::on_device("output", output, weights.device())?;
-    let x = read_parameters("x", x, weights)?;
-    moeloom_kernels::matvec::matvec(&dense_rows(weights)?, &x, output, accumulate)
+    check::on_device("x", x, weights.device())?;
+    let weights = relay_plain(weights, dense_rows)?;
+    moeloom_kernels::matvec::matvec(weights.as_ref(), &contiguous(x)?, output, accumulate)
 }

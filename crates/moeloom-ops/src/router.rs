@@ -1,11 +1,11 @@
 //! The router: a projection from tokens to f32 logits, and the routing that follows it.
 
-use moeloom_core::{DType, Result, Tensor};
+use moeloom_core::{DType, Result, Tensor, WeightsRef};
 use moeloom_kernels::gemm::{self, Operand, Projection};
 
 use crate::{
     Routing, RoutingPlan, RoutingTape, SwiGluExperts, WeightGradient, check,
-    layout::{aligned_rows, allocate, dense_rows, dense_weights},
+    layout::{aligned_rows, allocate, dense_rows, dense_weights, relay_plain},
 };
 
 /// A router's weight `[E,H]` and its rule for choosing experts. Cheap to clone.
@@ -35,12 +35,13 @@ pub struct RouterGradients {
 }
 
 /// `output = input · weightᵀ`.
-pub(crate) fn project(input: &Tensor, weight: &Tensor, output: &Tensor) -> Result<()> {
+pub(crate) fn project(input: &Tensor, weight: WeightsRef<'_>, output: &Tensor) -> Result<()> {
     gemm::project(Projection {
         packing: None,
         input: Operand::in_order(input),
-        weights: &dense_weights(&weight.unsqueeze(0)?)?,
+        weights: relay_plain(weight.unsqueeze(0)?.as_ref(), dense_weights)?.as_ref(),
         more_weights: None,
+        transposed: false,
         output,
         output_by_slot: false,
     })
@@ -122,7 +123,7 @@ impl Router {
     }
 
     pub(crate) fn write_logits(&self, tokens: &Tensor, logits: &Tensor) -> Result<()> {
-        project(tokens, &self.weight, logits)
+        project(tokens, (&self.weight).into(), logits)
     }
 }
 
@@ -175,7 +176,7 @@ impl RouterTape {
         })?;
         let tokens = tokens.then(|| new_rows(hidden)).transpose()?;
         if let Some(output) = &tokens {
-            project(&grad_logits, &self.weight.transpose(0, 1)?, output)?;
+            project(&grad_logits, (&self.weight.transpose(0, 1)?).into(), output)?;
         }
         Ok(RouterGradients { tokens, weight })
     }

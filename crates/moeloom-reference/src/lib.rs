@@ -18,6 +18,7 @@ mod dispatch;
 mod experts;
 mod layer;
 mod math;
+mod quantized;
 mod qwen;
 mod reductions;
 mod routing;
@@ -29,6 +30,7 @@ pub use dispatch::{Dispatch, NO_ROW};
 pub use experts::{ExpertGradients, Experts, UnitGradients, Variant, grouped_matmul_nt};
 pub use layer::{Layer, LayerGradients, RouterGradients};
 pub use math::{relative_error, sigmoid, silu};
+pub use quantized::{BlockFormat, calibrate_fp8, dequantize_fp8};
 pub use qwen::{
     causal_conv1d_silu, gated_delta_controls, head_rms_norm, rms_norm_gated, sigmoid_gate,
     sigmoid_gate_elements, softmax_topk, split_q_gate, text_rope,

@@ -4,6 +4,7 @@
 mod backends;
 mod compare;
 mod layer_case;
+mod quantized;
 mod random;
 mod views;
 
@@ -12,5 +13,6 @@ pub use compare::*;
 pub use layer_case::*;
 pub use moeloom_autograd::{DType::*, *};
 pub use moeloom_reference as reference;
+pub use quantized::*;
 pub use random::*;
 pub use views::*;

@@ -17,11 +17,11 @@ pub(crate) enum Isa {
 }
 
 #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-type BaselineSimd = fearless_simd::Sse2;
+pub(crate) type BaselineSimd = fearless_simd::Sse2;
 #[cfg(target_arch = "aarch64")]
-type BaselineSimd = fearless_simd::Neon;
+pub(crate) type BaselineSimd = fearless_simd::Neon;
 #[cfg(not(any(target_arch = "x86", target_arch = "x86_64", target_arch = "aarch64")))]
-type BaselineSimd = fearless_simd::Fallback;
+pub(crate) type BaselineSimd = fearless_simd::Fallback;
 
 impl Isa {
     /// The best that the processor has and `tuning` allows.

@@ -44,7 +44,7 @@ impl<'a> Input<'a> {
 
     #[inline]
     fn line_from(&self, offset: usize, stride: usize) -> Line<'_> {
-        Line { bytes: &self.bytes, dtype: self.tensor.dtype(), stride: 1 }.skip(offset).step(stride)
+        Line::dense(&self.bytes, self.tensor.dtype()).skip(offset).step(stride)
     }
 }
 
@@ -57,6 +57,12 @@ pub(crate) struct Line<'a> {
 }
 
 impl<'a> Line<'a> {
+    /// Neighbouring elements, in `bytes` that are aligned for them.
+    #[inline]
+    pub(crate) fn dense(bytes: &'a [u8], dtype: DType) -> Self {
+        Self { bytes, dtype, stride: 1 }
+    }
+
     #[inline]
     pub(crate) fn skip(self, count: usize) -> Self {
         let bytes = self.bytes.get(count * self.stride * self.dtype.size()..);
@@ -292,7 +298,7 @@ impl LineMut<'_> {
         assert!(values.len() <= self.length);
         let dtype = self.dtype;
         if self.stride == 1 {
-            return Line { bytes: self.dense(), dtype, stride: 1 }.load(isa, values);
+            return Line::dense(self.dense(), dtype).load(isa, values);
         }
         with_format!(dtype, F => for (index, value) in values.iter_mut().enumerate() {
             // SAFETY: the element belongs to this line, and has the type of these bits.
@@ -373,7 +379,7 @@ fn row_stride(tensor: &Tensor) -> usize {
 }
 
 #[inline]
-fn row_offset(tensor: &Tensor, mut row: usize) -> usize {
+pub(crate) fn row_offset(tensor: &Tensor, mut row: usize) -> usize {
     let (shape, strides) = (tensor.shape(), tensor.strides());
     let mut offset = 0;
     for axis in (1..shape.len().saturating_sub(1)).rev() {

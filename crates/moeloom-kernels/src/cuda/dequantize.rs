@@ -1,6 +1,6 @@
 //! Quantised weights as floating-point values.
 
-use moeloom_core::{Error, QuantizedTensor, Result, Tensor};
+use moeloom_core::{Error, QuantizedTensor, Result, Tensor, WeightsRef};
 
 use super::Gpu;
 
@@ -13,6 +13,14 @@ pub(crate) fn dequantize(
     Err(unsupported(weights))
 }
 
-pub(crate) fn unsupported(weights: &QuantizedTensor) -> Error {
+/// The tensor of plain weights, which are all that the GPU kernels read.
+pub(super) fn plain(weights: WeightsRef<'_>) -> Result<&Tensor> {
+    match weights {
+        WeightsRef::Plain(tensor) => Ok(tensor),
+        WeightsRef::Quantized(tensor) => Err(unsupported(tensor)),
+    }
+}
+
+fn unsupported(weights: &QuantizedTensor) -> Error {
     Error::invalid("weights", "plain ones: CUDA does not support quantised ones", weights.format())
 }

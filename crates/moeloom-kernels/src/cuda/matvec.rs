@@ -1,11 +1,11 @@
 //! Launches `reductions/matvec.cu`.
 
 use moeloom_core::{
-    DType, Result, Tensor,
+    DType, Result, Tensor, WeightsRef,
     cuda::{Access, Image, Launch},
 };
 
-use super::Gpu;
+use super::{Gpu, dequantize::plain};
 use crate::matvec::LANES;
 
 static IMAGE: Image = image!("reductions/matvec");
@@ -29,11 +29,12 @@ struct Params {
 
 pub(crate) fn matvec(
     gpu: Gpu<'_>,
-    weights: &Tensor,
+    weights: WeightsRef<'_>,
     x: &Tensor,
     output: &Tensor,
     accumulate: bool,
 ) -> Result<()> {
+    let weights = plain(weights)?;
     let ([rows, width], dtype) = (weights.dims("weights")?, weights.dtype());
     let mut access = Access::new(&gpu);
     let params = Params {

@@ -62,7 +62,7 @@ thread_local! {
 }
 
 /// `length` words that start on a cache line, with unspecified contents.
-fn aligned(buffer: &mut Vec<u32>, length: usize) -> &mut [u32] {
+pub(super) fn aligned(buffer: &mut Vec<u32>, length: usize) -> &mut [u32] {
     if buffer.len() < length + STRIP {
         *buffer = vec![0; length + STRIP];
     }

@@ -6,7 +6,7 @@ use super::pack::STRIP;
 use crate::cpu::{Isa, vectorized};
 
 /// A vector of words, and the product that they take part in.
-pub(super) trait Lanes: Copy {
+pub(crate) trait Lanes: Copy {
     type Vector: Copy;
     const COUNT: usize;
     fn splat(self, word: u32) -> Self::Vector;
@@ -62,7 +62,7 @@ pub(super) trait Kernel: Sized {
 }
 
 /// With four vectors of columns, or two where there are 16 registers, this many rows fill them.
-pub(super) const TILE_ROWS: usize = 6;
+pub(crate) const TILE_ROWS: usize = 6;
 
 #[inline(always)]
 fn run_rows<L: Lanes>(kernel: impl Kernel, lanes: L) {
@@ -78,7 +78,7 @@ fn run_rows<L: Lanes>(kernel: impl Kernel, lanes: L) {
 
 /// Words that are one `f32` each.
 #[derive(Clone, Copy)]
-pub(super) struct Singles<S>(pub S);
+pub(crate) struct Singles<S>(pub S);
 
 impl<S: Simd> Lanes for Singles<S> {
     type Vector = S::f32s;

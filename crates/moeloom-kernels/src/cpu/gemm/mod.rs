@@ -1,70 +1,50 @@
 //! Matrix products. Each form names its operands and its epilogue, and shares everything else.
 //!
-//! [`schedule`] cuts a product into tasks, [`block`] runs one, [`pack`] lays out its operands and
-//! [`tile`] multiplies them. Every sum walks its depth in one order, so a row's bits depend on
-//! neither the batch, the threads nor the layout of the weights.
+//! [`product`] picks the arithmetic, [`schedule`] cuts it into tasks, [`block`] runs one, [`pack`]
+//! lays out its operands and [`tile`] multiplies them. Every sum walks its depth in one order, so a
+//! row's bits depend on neither the batch, the threads nor the layout of the weights.
 
 pub(super) mod block;
-mod lanes;
+pub(super) mod lanes;
 mod lookahead;
 mod operands;
 pub(super) mod pack;
+mod product;
 mod schedule;
 mod swiglu;
 mod tile;
+mod weights;
 
 use moeloom_core::{Result, Tuning};
 pub(crate) use swiglu::{swiglu, swiglu_backward, swiglu_backward_scratch};
 
 use self::{
     block::{Arithmetic, Block},
-    operands::{Rows, Weights, group_rows, projections},
+    operands::{Rows, group_rows},
     pack::Factor,
+    product::{Product, Sides},
     schedule::{Task, for_each_task},
 };
 use super::{Isa, lines::Output, vectorized};
 use crate::gemm::{Projection, WeightGradient};
 
 pub(crate) fn project(tuning: Tuning, job: Projection<'_>) -> Result<()> {
-    let isa = Isa::new(tuning);
-    let arithmetic = Arithmetic::new(isa, job.weights.dtype());
-    let more_weights = job.more_weights.unwrap_or(job.weights);
-    let (weights, more) =
-        (Weights::new(job.weights, more_weights)?, Weights::new(more_weights, job.weights)?);
-    let (input, output) = (Rows::new(job.input, job.packing)?, Output::new(job.output)?);
+    let sides = Sides::Continued(job.weights, job.more_weights);
+    let product = Product::new(tuning, job.packing, job.input, sides, job.transposed)?;
+    let (isa, output) = (Isa::new(tuning), Output::new(job.output)?);
     let slots =
         job.packing.filter(|_| job.output_by_slot).map(|packing| packing.row_slots().host::<u32>());
     let slots = slots.transpose()?;
-    let (join, depth) = (job.weights.shape()[2], job.input.values.shape()[1]);
-    let seam = if weights.along_depth { join } else { depth };
 
-    for_each_task(
-        arithmetic,
-        (1, weights.along_depth),
-        projections(job.packing, job.input, output.width())?,
-        &|task| {
-            let Task { group, rows, columns, .. } = task;
-            let weights_at = |column, depth: usize| match depth.checked_sub(join) {
-                None => weights.at(group, column, depth),
-                Some(depth) => more.at(group, column, depth),
-            };
-            let left = Factor { along_depth: true, at: &|row, depth| input.at(row, depth) };
-            let right = &[Factor { along_depth: weights.along_depth, at: &weights_at }];
-            let block = Block {
-                left,
-                right,
-                rows,
-                columns: columns.clone(),
-                depth: &[0..seam, seam..depth],
-            };
-            block.multiply(arithmetic, &mut |row, sums| {
-                let row = slots.as_ref().map_or(row, |slots| slots[row] as usize);
-                // SAFETY: tasks do not overlap, and each row has a slot of its own.
-                let mut line = unsafe { output.part(row, columns.start, columns.len()) };
-                line.store(isa, &sums[..columns.len()]);
-            });
-        },
-    );
+    product.for_each_task(&|task| {
+        let columns = &task.columns;
+        product.multiply(&task, &mut |row, sums| {
+            let row = slots.as_ref().map_or(row, |slots| slots[row] as usize);
+            // SAFETY: tasks do not overlap, and each row has a slot of its own.
+            let mut line = unsafe { output.part(row, columns.start, columns.len()) };
+            line.store(isa, &sums[..columns.len()]);
+        });
+    });
     Ok(())
 }
 

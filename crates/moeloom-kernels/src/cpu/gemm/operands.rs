@@ -46,8 +46,13 @@ impl<'a> Rows<'a> {
 
     #[inline]
     pub(super) fn at(&self, row: usize, column: usize) -> Line<'_> {
-        let row = self.tokens.as_ref().map_or(row, |tokens| tokens[row] as usize);
-        self.values.line([row, column], 1)
+        self.values.line([self.source(row), column], 1)
+    }
+
+    /// The row of the matrix that a packed row reads.
+    #[inline]
+    pub(super) fn source(&self, row: usize) -> usize {
+        self.tokens.as_ref().map_or(row, |tokens| tokens[row] as usize)
     }
 }
 

@@ -36,15 +36,32 @@ impl Task {
     }
 }
 
+/// What a kernel asks of its tasks.
+#[derive(Clone, Copy)]
+pub(super) struct Cuts {
+    /// How many right sides there are.
+    pub sides: usize,
+    /// Whether their lines run along the depth.
+    pub along_depth: bool,
+    pub most_rows: usize,
+    /// For each side, and a multiple of [`PANEL`].
+    pub most_columns: usize,
+}
+
+impl From<(usize, bool)> for Cuts {
+    fn from((sides, along_depth): (usize, bool)) -> Self {
+        Self { sides, along_depth, most_rows: MOST_ROWS, most_columns: MOST_COLUMNS / sides }
+    }
+}
+
 /// Calls `run` on tasks that cover each of `wholes` once. Their columns start on a [`PANEL`].
-///
-/// There are `sides` right sides, whose lines run `along_depth` or not.
 pub(super) fn for_each_task(
     arithmetic: Arithmetic,
-    (sides, along_depth): (usize, bool),
+    cuts: impl Into<Cuts>,
     wholes: impl Iterator<Item = Task>,
     run: &(dyn Fn(Task) + Sync),
 ) {
+    let Cuts { sides, along_depth, most_rows, most_columns } = cuts.into();
     let mut wholes: Vec<Task> =
         wholes.filter(|task| !task.rows.is_empty() && !task.columns.is_empty()).collect();
     let cost = wholes.iter().map(Task::cost).fold(0, usize::saturating_add);
@@ -59,11 +76,11 @@ pub(super) fn for_each_task(
         let keeps_nothing = along_depth && whole.rows.len() <= LEADING_ROWS;
         let cached =
             if keeps_nothing { usize::MAX } else { COLUMNS * arithmetic.block_depth() / depth };
-        let fitting = cached.min(MOST_COLUMNS) / sides / PANEL * PANEL;
+        let fitting = (cached / sides).min(most_columns) / PANEL * PANEL;
         let panels = whole.columns.len().div_ceil(PANEL);
         let wanted = whole.cost().div_ceil(task_cost);
         // Cutting columns repacks the left side and cutting rows the right, so the smaller is repacked.
-        let least_down = whole.rows.len().div_ceil(MOST_ROWS);
+        let least_down = whole.rows.len().div_ceil(most_rows);
         let balanced = (wanted * whole.columns.len() / whole.rows.len()).isqrt();
         let across = balanced
             .min(wanted.div_ceil(least_down))

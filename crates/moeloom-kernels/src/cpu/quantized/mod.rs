@@ -1,85 +1,85 @@
-//! Rows of quantised weights, and their decoders.
+//! Quantised weights: their rows, their decoders and what is done with the decoded values.
+//!
+//! A decoder in [`formats`] reads as many rows at once as a vector has lanes, a row in each lane,
+//! and hands groups of 32 weights to a sink. The sinks in [`product`] multiply them as integers by
+//! 8-bit [`activations`], and the one in [`floats`] turns them into rows of `f32`.
+#![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use moeloom_core::{FP8_SCALE_BLOCK, Quantization, QuantizedTensor, Result};
+pub(super) mod activations;
+pub(super) mod floats;
+mod formats;
+pub(super) mod product;
+mod vectors;
 
-use super::{Isa, convert::Format, lines::Input, vectorized};
+use moeloom_core::{FP8_SCALE_BLOCK, HostSlice, Quantization, QuantizedTensor, Result};
 
-/// Borrowed quantised weights. Their rows are numbered in row-major order.
+use super::lines::row_offset;
+
+/// Borrowed quantised weights.
 pub(crate) struct Stored<'a> {
     tensor: &'a QuantizedTensor,
-    data: Input<'a>,
-    scales: Option<Input<'a>>,
+    bytes: HostSlice<'a, u8>,
+    scales: Option<HostSlice<'a, f32>>,
 }
 
 impl<'a> Stored<'a> {
     pub(crate) fn new(tensor: &'a QuantizedTensor) -> Result<Self> {
-        let scales = tensor.scales().map(Input::new).transpose()?;
-        Ok(Self { tensor, data: Input::new(tensor.data())?, scales })
+        let scales = tensor.scales().map(|scales| scales.host()).transpose()?;
+        Ok(Self { tensor, bytes: tensor.data().host()?, scales })
     }
 
-    pub(crate) fn row(&self, row: usize) -> Row<'_> {
-        let shape = self.tensor.data().shape();
-        let (height, bytes) = (shape[shape.len() - 2], shape[shape.len() - 1]);
-        let scales = self.scales.as_ref().map_or(&[][..], |scales| {
-            let row =
-                row / height * height.div_ceil(FP8_SCALE_BLOCK) + row % height / FP8_SCALE_BLOCK;
-            bytemuck::cast_slice(scales.row(row).dense_bytes(bytes.div_ceil(FP8_SCALE_BLOCK)))
-        });
-        Row { format: self.tensor.format(), bytes: self.data.row(row).dense_bytes(bytes), scales }
+    pub(crate) fn format(&self) -> Quantization {
+        self.tensor.format()
     }
-}
 
-/// One row of quantised weights.
-#[derive(Clone, Copy)]
-pub(crate) struct Row<'a> {
-    format: Quantization,
-    bytes: &'a [u8],
-    scales: &'a [f32],
-}
+    /// N and K.
+    pub(crate) fn extents(&self) -> [usize; 2] {
+        *self.tensor.shape().last_chunk().expect("quantised weights are matrices")
+    }
 
-impl Row<'_> {
-    /// Fills `values` with the weights from `start` on, in whole blocks.
-    pub(crate) fn decode(self, isa: Isa, start: usize, values: &mut [f32]) {
-        let (format, half) = (self.format, |bytes: &[u8]| {
-            <half::f16 as Format>::widen(u16::from_le_bytes([bytes[0], bytes[1]]))
-        });
-        let (count, size) = (format.block_elements(), format.block_bytes());
-        let blocks = self.bytes[start / count * size..].chunks(size).zip(values.chunks_mut(count));
-        vectorized!(
-            isa,
-            for (at, (block, values)) in blocks.enumerate() {
-                for (i, value) in values.iter_mut().enumerate() {
-                    *value = match format {
-                        Quantization::Fp8 => {
-                            let bits =
-                                u16::from(block[0] & 0x80) << 8 | u16::from(block[0] & 0x7F) << 7;
-                            let exact = <half::f16 as Format>::widen(bits) * 256.0;
-                            let exact = if block[0] & 0x7F == 0x7F { f32::NAN } else { exact };
-                            exact * self.scales[(start + at) / FP8_SCALE_BLOCK]
-                        }
-                        Quantization::Q8_0 => half(block) * f32::from(block[2 + i] as i8),
-                        Quantization::Q4K | Quantization::Q5K => {
-                            let (j, s) = (i / 32, &block[4..16]);
-                            let (scale, min) = if j < 4 {
-                                (s[j] & 63, s[j + 4] & 63)
-                            } else {
-                                (s[j + 4] & 15 | s[j - 4] >> 6 << 4, s[j + 4] >> 4 | s[j] >> 6 << 4)
-                            };
-                            let low = block[size - 128 + j / 2 * 32 + i % 32] >> (j % 2 * 4) & 15;
-                            let high = if size == 176 { block[16 + i % 32] >> j & 1 } else { 0 };
-                            half(block) * f32::from(scale) * f32::from(low | high << 4)
-                                - half(&block[2..]) * f32::from(min)
-                        }
-                        Quantization::Q6K => {
-                            let low = block[i / 128 * 64 + i % 64] >> (i / 64 % 2 * 4) & 15;
-                            let high = block[128 + i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2) & 3;
-                            half(&block[208..])
-                                * f32::from(block[192 + i / 16] as i8)
-                                * f32::from((low | high << 4) as i8 - 32)
-                        }
-                    };
-                }
+    /// One of the matrices, which are numbered in row-major order and must not be empty.
+    pub(crate) fn matrix(&self, index: usize) -> Matrix<'_> {
+        let (data, [height, width]) = (self.tensor.data(), self.extents());
+        let rows = data.shape().len() - 2;
+        let (scales, scale_pitch) = match (&self.scales, self.tensor.scales()) {
+            (Some(values), Some(scales)) => {
+                let first = row_offset(scales, index * scales.shape()[rows]);
+                (&values[first..], scales.strides()[rows])
             }
-        )
+            _ => (&[][..], 0),
+        };
+        Matrix {
+            format: self.format(),
+            width,
+            bytes: &self.bytes[row_offset(data, index * height)..],
+            pitch: data.strides()[rows],
+            row_bytes: data.shape()[rows + 1],
+            scales,
+            scale_pitch,
+        }
+    }
+}
+
+/// One matrix of quantised weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub format: Quantization,
+    pub width: usize,
+    bytes: &'a [u8],
+    pitch: usize,
+    row_bytes: usize,
+    scales: &'a [f32],
+    scale_pitch: usize,
+}
+
+impl<'a> Matrix<'a> {
+    #[inline(always)]
+    fn row(&self, row: usize) -> &'a [u8] {
+        &self.bytes[row * self.pitch..][..self.row_bytes]
+    }
+
+    /// The FP8 scales of a row, from its first on.
+    fn scales(&self, row: usize) -> &'a [f32] {
+        &self.scales[row / FP8_SCALE_BLOCK * self.scale_pitch..]
     }
 }

@@ -7,7 +7,7 @@ mod product;
 mod thin;
 
 use moeloom_core::{
-    DType, Result, Tensor,
+    DType, Result, Tensor, WeightsRef,
     cuda::{Access, Image, Launch},
 };
 
@@ -15,7 +15,7 @@ use self::{
     choice::Kernel,
     product::{Epilogue, Form, Groups, Output, Product, Stack},
 };
-use super::Gpu;
+use super::{Gpu, dequantize::plain};
 use crate::{
     gemm::{Operand, Projection, SwiGlu, SwiGluBackward, WeightGradient},
     packing::Packing,
@@ -102,15 +102,22 @@ fn projection<'a>(
     })
 }
 
+/// Plain weights as `[G,N,K]`.
+fn oriented(weights: WeightsRef<'_>, transposed: bool) -> Result<Tensor> {
+    let weights = plain(weights)?;
+    if transposed { weights.transpose(1, 2) } else { Ok(weights.clone()) }
+}
+
 pub(crate) fn project(gpu: Gpu<'_>, job: Projection<'_>) -> Result<()> {
+    let weights = oriented(job.weights, job.transposed)?;
+    let more = job.more_weights.map(|more| oriented(more, job.transposed)).transpose()?;
     let access = &mut Access::new(gpu.cuda);
     let scatter = job.packing.filter(|_| job.output_by_slot).map(Packing::row_slots);
     let output = Output {
         row_slots: access.read_optional(scatter)?,
         ..write_output(access, store_into(job.output), job.output, job.output.shape()[1])?
     };
-    let product =
-        projection(access, job.packing, job.input, (job.weights, job.more_weights), output)?;
+    let product = projection(access, job.packing, job.input, (&weights, more.as_ref()), output)?;
     run(gpu, &product).map(drop)
 }
 

@@ -1,0 +1,199 @@
+//! Packed rows times their groups' weights, in whichever arithmetic suits the weights.
+//!
+//! 16-bit rows meet weights in an integer format as 8-bit integers. Any other quantised weights are
+//! decoded a task at a time, and then multiplied as plain ones are.
+
+use std::{cell::RefCell, ops::Range};
+
+use moeloom_core::{DType, Quantization, Result, Tensor, Tuning, WeightsRef};
+use smallvec::SmallVec;
+
+use super::{
+    block::{Arithmetic, Block, aligned},
+    operands::{Rows, group_rows},
+    pack::{Factor, PANEL},
+    schedule::{Cuts, Task, for_each_task},
+    weights::{Weights, Window},
+};
+use crate::{
+    cpu::{
+        Isa,
+        quantized::{
+            activations::{ByteGroup, quantize},
+            product::ByteProduct,
+        },
+    },
+    gemm::{Operand, is_dense_along},
+    packing::Packing,
+};
+
+/// Rows in a task of 8-bit activations, which stay in a second-level cache together with their sums.
+const BYTE_ROWS: usize = 288;
+/// The most words that a thread keeps between tasks, in each of its buffers.
+const MOST_KEPT: usize = 1 << 22;
+
+thread_local! {
+    /// Decoded weights, or sums. Allocating them for each task would cost more than a small one.
+    static BUFFERS: RefCell<[Vec<u32>; 2]> = RefCell::default();
+}
+
+/// The weights of a product.
+#[derive(Clone, Copy)]
+pub(super) enum Sides<'a> {
+    /// One right side, which more weights may continue along the depth.
+    Continued(WeightsRef<'a>, Option<WeightsRef<'a>>),
+    /// Two right sides of one shape, which an epilogue needs together.
+    Pair(WeightsRef<'a>, WeightsRef<'a>),
+}
+
+pub(super) struct Product<'a> {
+    arithmetic: Arithmetic,
+    dtype: DType,
+    groups: Vec<Range<usize>>,
+    input: Rows<'a>,
+    /// The input's rows in 8 bits, if that is how it is multiplied.
+    bytes: Option<Tensor>,
+    weights: SmallVec<[Weights<'a>; 2]>,
+    cuts: Cuts,
+    /// The axis of the weights that gives the output's columns, and the one that is read along.
+    feature_axis: usize,
+    dense_axis: usize,
+    features: usize,
+    depth: usize,
+    /// The depth of the first weights.
+    join: usize,
+}
+
+impl<'a> Product<'a> {
+    /// The weights are `[G,N,K]`, or `[G,K,N]` if `transposed`.
+    pub(super) fn new(
+        tuning: Tuning,
+        packing: Option<&'a Packing>,
+        input: Operand<'a>,
+        sides: Sides<'a>,
+        transposed: bool,
+    ) -> Result<Self> {
+        let (first, second, sides) = match sides {
+            Sides::Continued(first, more) => (first, more, 1),
+            Sides::Pair(first, second) => (first, Some(second), 2),
+        };
+        let all = || std::iter::once(first).chain(second);
+        let (isa, dtype, [height, depth]) =
+            (Isa::new(tuning), input.values.dtype(), input.values.dims("input")?);
+        let [feature_axis, depth_axis] = if transposed { [2, 1] } else { [1, 2] };
+        let along_depth = all().all(|weights| is_dense_along(weights, depth_axis));
+        let (features, join) = (first.shape()[feature_axis], first.shape()[depth_axis]);
+        let groups = group_rows(packing, input.values)?;
+
+        let is_integer = |weights: WeightsRef<'_>| {
+            weights.format().is_some_and(|format| format != Quantization::Fp8)
+        };
+        let in_bytes = all().all(is_integer)
+            && dtype != DType::F32
+            && !transposed
+            && depth > 0
+            && all().count() == sides;
+        let real_rows =
+            if input.by_token { height } else { groups.last().map_or(0, |last| last.end) };
+        let mut cuts = Cuts::from((sides, along_depth));
+        if in_bytes {
+            cuts.most_rows = BYTE_ROWS;
+        } else if all().any(|weights| weights.format().is_some()) {
+            // Decoded weights should stay in the cache. Across the depth they come in whole blocks.
+            cuts.most_columns = if transposed { 4 * PANEL } else { 2 * PANEL / sides };
+        }
+        Ok(Self {
+            arithmetic: Arithmetic::new(isa, dtype),
+            dtype,
+            input: Rows::new(input, packing)?,
+            bytes: in_bytes.then(|| quantize(isa, input.values, real_rows)).transpose()?,
+            weights: all().map(Weights::new).collect::<Result<_>>()?,
+            dense_axis: if along_depth { depth_axis } else { feature_axis },
+            groups,
+            cuts,
+            feature_axis,
+            features,
+            depth,
+            join,
+        })
+    }
+
+    /// Calls `run` on tasks that cover the output once. Their columns start on a [`PANEL`].
+    pub(super) fn for_each_task(&self, run: &(dyn Fn(Task) + Sync)) {
+        let whole =
+            |(group, rows)| Task { group, rows, columns: 0..self.features, depth: 0..self.depth };
+        let wholes = self.groups.iter().cloned().enumerate().map(whole);
+        for_each_task(self.arithmetic, self.cuts, wholes, run);
+    }
+
+    /// Calls `epilogue` with each row of a task and its sums, as [`Block::multiply`] does.
+    pub(super) fn multiply(&self, task: &Task, epilogue: &mut dyn FnMut(usize, &mut [f32])) {
+        BUFFERS.with_borrow_mut(|buffers| {
+            match &self.bytes {
+                Some(bytes) => self.multiply_bytes(task, bytes, &mut buffers[0], epilogue),
+                None => self.multiply_floats(task, buffers, epilogue),
+            }
+            for buffer in buffers.iter_mut().filter(|buffer| buffer.len() > MOST_KEPT) {
+                *buffer = Vec::new();
+            }
+        });
+    }
+
+    fn multiply_bytes(
+        &self,
+        Task { group, rows, columns, .. }: &Task,
+        bytes: &Tensor,
+        buffer: &mut Vec<u32>,
+        epilogue: &mut dyn FnMut(usize, &mut [f32]),
+    ) {
+        let (words, width) = (bytes.host::<u32>().expect("only tasks read it"), bytes.shape()[1]);
+        let row = |row| bytemuck::cast_slice(&words[self.input.source(row) * width..][..width]);
+        let inputs: SmallVec<[&[ByteGroup]; 8]> = rows.clone().map(row).collect();
+        let side_width = columns.len().next_multiple_of(PANEL);
+        // The odd cache line keeps neighbouring rows out of each other's sets.
+        let (used, pitch) = (self.cuts.sides * side_width, self.cuts.sides * side_width + 16);
+        let sums: &mut [f32] = bytemuck::cast_slice_mut(aligned(buffer, rows.len() * pitch));
+        for (side, stored) in self.weights.iter().filter_map(Weights::quantized).enumerate() {
+            let (weights, sums) = (stored.matrix(*group), &mut sums[side * side_width..]);
+            ByteProduct { rows: &inputs, weights, columns: columns.clone(), sums, pitch }
+                .run(self.arithmetic.isa);
+        }
+        rows.clone()
+            .zip(sums.chunks_mut(pitch))
+            .for_each(|(row, sums)| epilogue(row, &mut sums[..used]));
+    }
+
+    fn multiply_floats(
+        &self,
+        Task { group, rows, columns, .. }: &Task,
+        buffers: &mut [Vec<u32>; 2],
+        epilogue: &mut dyn FnMut(usize, &mut [f32]),
+    ) {
+        let (format, features) = ((self.arithmetic.isa, self.dtype), self.feature_axis);
+        let windows: SmallVec<[Window<'_>; 2]> = (self.weights.iter().zip(buffers))
+            .map(|(weights, buffer)| {
+                weights.window(format, *group, (features, columns.clone()), buffer)
+            })
+            .collect();
+        let at = |side: usize, column: usize, depth: usize| {
+            let (side, depth) =
+                depth.checked_sub(self.join).map_or((side, depth), |rest| (1, rest));
+            let index = if features == 1 { [column, depth] } else { [depth, column] };
+            windows[side].line(index, self.dense_axis)
+        };
+        let (along_depth, depth) = (self.cuts.along_depth, self.depth);
+        let seam = if along_depth { self.join } else { depth };
+        let right = [
+            Factor { along_depth, at: &|column, depth| at(0, column, depth) },
+            Factor { along_depth, at: &|column, depth| at(1, column, depth) },
+        ];
+        let block = Block {
+            left: Factor { along_depth: true, at: &|row, depth| self.input.at(row, depth) },
+            right: &right[..self.cuts.sides],
+            rows: rows.clone(),
+            columns: columns.clone(),
+            depth: &[0..seam, seam..depth],
+        };
+        block.multiply(self.arithmetic, epilogue);
+    }
+}

@@ -1,0 +1,179 @@
+//! The two operations on bytes that each instruction set does in its own way.
+
+use fearless_simd::{Simd, prelude::*};
+
+use crate::cpu::isa::BaselineSimd;
+
+/// The most lanes in a vector of words.
+pub(super) const MOST_LANES: usize = 16;
+
+/// A row of stored bytes for each lane.
+#[derive(Clone, Copy)]
+pub(super) struct Strip<'a> {
+    /// Each is `length` bytes long.
+    rows: [&'a [u8]; MOST_LANES],
+    length: usize,
+}
+
+impl<'a> Strip<'a> {
+    /// The lanes of `S`, which read the equally long `row(0)`, `row(1)` and so on.
+    #[inline(always)]
+    pub(super) fn new<S: Simd>(row: impl Fn(usize) -> &'a [u8]) -> Self {
+        let mut rows = [row(0); MOST_LANES];
+        let length = rows[0].len();
+        for lane in 1..S::u32s::LEN {
+            rows[lane] = &row(lane)[..length];
+        }
+        Self { rows, length }
+    }
+
+    /// The 16 bytes at `offset` of one lane's row.
+    #[inline(always)]
+    fn piece(&self, lane: usize, offset: usize) -> &'a [u8; 16] {
+        assert!(offset < self.length.saturating_sub(15));
+        // SAFETY: every row has `length` bytes. One check serves all the lanes.
+        unsafe { &*self.rows[lane].as_ptr().add(offset).cast() }
+    }
+}
+
+/// Vectors whose 32-bit lanes hold four bytes each. The provided methods serve 128-bit vectors.
+pub(super) trait ByteSimd: Simd {
+    /// Whether [`ByteSimd::dot`] sums into 32-bit lanes, and takes only unsigned weights.
+    const WIDE_SUMS: bool = false;
+    /// The vectors of columns in a tile, which fill the registers together with six rows.
+    const TILE_VECTORS: usize = 1;
+
+    /// The four words at `offset` of each lane's row.
+    #[inline(always)]
+    fn words(self, strip: &Strip<'_>, offset: usize) -> [Self::u32s; 4] {
+        let mut rows = [Self::u32s::splat(self, 0); 4];
+        for lane in 0..4 {
+            rows[lane] = Self::u8s::from_slice(self, strip.piece(lane, offset)).bitcast();
+        }
+        let (even, odd) = (rows[0].interleave(rows[2]), rows[1].interleave(rows[3]));
+        let (low, high) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
+        [low.0, low.1, high.0, high.1]
+    }
+
+    /// Adds the products of `weights` and the signed bytes of `x` to `sums`, whose lanes have 16
+    /// bits unless [`ByteSimd::WIDE_SUMS`]. Weights that are not `signed` are then below 128.
+    #[inline(always)]
+    fn dot(
+        self,
+        sums: Self::i32s,
+        weights: Self::u32s,
+        x: Self::u32s,
+        _signed: bool,
+    ) -> Self::i32s {
+        let products =
+            weights.bitcast::<Self::i8s>().pairwise_dot_product(x.bitcast::<Self::i8s>());
+        (sums.bitcast::<Self::i16s>() + products).bitcast()
+    }
+}
+
+impl ByteSimd for BaselineSimd {}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use fearless_simd::{Avx2, Avx512, SimdInto};
+
+    use super::{ByteSimd, Strip};
+
+    /// Transposes the 4×4 words in each 128 bits of four vectors.
+    macro_rules! transposed {
+        ($simd:expr, $rows:expr, $low:ident, $high:ident, $low_pairs:ident, $high_pairs:ident) => {{
+            let [a, b, c, d] = $rows;
+            let (first, second) = (($low(a, b), $low(c, d)), ($high(a, b), $high(c, d)));
+            [
+                $low_pairs(first.0, first.1).simd_into($simd),
+                $high_pairs(first.0, first.1).simd_into($simd),
+                $low_pairs(second.0, second.1).simd_into($simd),
+                $high_pairs(second.0, second.1).simd_into($simd),
+            ]
+        }};
+    }
+
+    #[inline(always)]
+    fn piece(strip: &Strip<'_>, lane: usize, offset: usize) -> __m128i {
+        bytemuck::cast(*strip.piece(lane, offset))
+    }
+
+    impl ByteSimd for Avx2 {
+        #[inline(always)]
+        fn words(self, strip: &Strip<'_>, offset: usize) -> [Self::u32s; 4] {
+            // SAFETY: `self` proves the instruction set.
+            unsafe {
+                let mut rows = [_mm256_setzero_si256(); 4];
+                for lane in 0..4 {
+                    rows[lane] = _mm256_set_m128i(
+                        piece(strip, lane + 4, offset),
+                        piece(strip, lane, offset),
+                    );
+                }
+                transposed!(
+                    self,
+                    rows,
+                    _mm256_unpacklo_epi32,
+                    _mm256_unpackhi_epi32,
+                    _mm256_unpacklo_epi64,
+                    _mm256_unpackhi_epi64
+                )
+            }
+        }
+
+        #[inline(always)]
+        fn dot(
+            self,
+            sums: Self::i32s,
+            weights: Self::u32s,
+            x: Self::u32s,
+            signed: bool,
+        ) -> Self::i32s {
+            let (weights, x) = (weights.into(), x.into());
+            // SAFETY: `self` proves the instruction set.
+            unsafe {
+                let products = if signed {
+                    _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights))
+                } else {
+                    _mm256_maddubs_epi16(weights, x)
+                };
+                _mm256_add_epi16(sums.into(), products).simd_into(self)
+            }
+        }
+    }
+
+    impl ByteSimd for Avx512 {
+        const WIDE_SUMS: bool = true;
+        const TILE_VECTORS: usize = 2;
+
+        #[inline(always)]
+        fn words(self, strip: &Strip<'_>, offset: usize) -> [Self::u32s; 4] {
+            // SAFETY: `self` proves the instruction set.
+            unsafe {
+                let mut rows = [_mm512_setzero_si512(); 4];
+                for lane in 0..4 {
+                    let row = _mm512_castsi128_si512(piece(strip, lane, offset));
+                    let row = _mm512_inserti32x4::<1>(row, piece(strip, lane + 4, offset));
+                    let row = _mm512_inserti32x4::<2>(row, piece(strip, lane + 8, offset));
+                    rows[lane] = _mm512_inserti32x4::<3>(row, piece(strip, lane + 12, offset));
+                }
+                transposed!(
+                    self,
+                    rows,
+                    _mm512_unpacklo_epi32,
+                    _mm512_unpackhi_epi32,
+                    _mm512_unpacklo_epi64,
+                    _mm512_unpackhi_epi64
+                )
+            }
+        }
+
+        #[inline(always)]
+        fn dot(self, sums: Self::i32s, weights: Self::u32s, x: Self::u32s, _: bool) -> Self::i32s {
+            // SAFETY: `self` proves the instruction set, which includes VNNI.
+            unsafe { _mm512_dpbusd_epi32(sums.into(), weights.into(), x.into()).simd_into(self) }
+        }
+    }
+}
