@@ -30,6 +30,7 @@ mod models;
 mod nccl;
 mod properties;
 mod quantized;
+mod quantized_experts;
 mod ranks;
 mod records;
 mod reductions;

@@ -8,8 +8,6 @@ on_each_kernel_path![
     projections_match_the_dequantized_weights,
     a_row_has_the_same_bits_in_any_batch,
     extreme_values_do_not_overflow,
-];
-on_each_device![
     views_keep_their_scales,
     rows_decode_by_index,
     special_activations_stay_in_their_row,

@@ -80,6 +80,15 @@ impl<'a> From<GradientRequest<'a>> for ExpertsRequest<'a> {
     }
 }
 
+impl GradientRequest<'_> {
+    /// The gradients of the tokens and the router alone, as quantised experts allow.
+    pub fn frozen_experts() -> Self {
+        let ExpertsRequest { tokens, gate_up, down, gate_up_bias, down_bias, .. } =
+            ExpertsRequest::frozen_experts();
+        Self { tokens, router: WeightGradient::New, gate_up, down, gate_up_bias, down_bias }
+    }
+}
+
 impl Default for GradientRequest<'_> {
     fn default() -> Self {
         let new = WeightGradient::New;
@@ -115,6 +124,8 @@ impl MoeTape {
     }
 
     /// All gradients, given `grad [T,H]` of the output.
+    ///
+    /// Quantised weights have none, so their layers take [`GradientRequest::frozen_experts`].
     pub fn backward(&self, grad: &Tensor) -> Result<MoeGradients> {
         self.backward_with(grad, GradientRequest::default()).map(MoeGradients::into_all)
     }

@@ -3,7 +3,7 @@
 //! At this size launches and their latencies cost as much as reading the weights, so this path has
 //! no sort and no separate sum.
 
-use moeloom_core::{DType, Result, Tensor};
+use moeloom_core::{DType, Result, Tensor, WeightsRef};
 
 use crate::expect;
 
@@ -36,11 +36,11 @@ pub struct FewTokens<'a> {
     /// How they find their experts.
     pub routing: Routing<'a>,
     /// `[E,I,H]`.
-    pub gate: &'a Tensor,
+    pub gate: WeightsRef<'a>,
     /// `[E,I,H]`.
-    pub up: &'a Tensor,
+    pub up: WeightsRef<'a>,
     /// `[E,H,I]`.
-    pub down: &'a Tensor,
+    pub down: WeightsRef<'a>,
     /// Scratch, contiguous `[T·k,I]`.
     pub activations: &'a Tensor,
     /// Output, rows `[T,H]`.
@@ -63,9 +63,9 @@ impl FewTokens<'_> {
         let (dtype, [tokens, hidden]) =
             (self.tokens.dtype(), expect::float_rows("tokens", self.tokens)?);
         let [experts, width, _] = self.gate.dims("gate")?;
-        expect::shaped("gate", self.gate, dtype, &[experts, width, hidden])?;
-        expect::shaped("up", self.up, dtype, &[experts, width, hidden])?;
-        expect::shaped("down", self.down, dtype, &[experts, hidden, width])?;
+        expect::weights("gate", self.gate, dtype, &[experts, width, hidden])?;
+        expect::weights("up", self.up, dtype, &[experts, width, hidden])?;
+        expect::weights("down", self.down, dtype, &[experts, hidden, width])?;
         expect::rows("output", self.output, dtype, &[tokens, hidden])?;
         let top_k = match self.routing {
             Routing::Softmax { top_k, logits, .. } => {

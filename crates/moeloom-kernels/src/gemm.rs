@@ -61,7 +61,7 @@ fn check_weights(
 }
 
 /// Whether neighbours along `axis` of `[G,·,·]` weights are neighbours in memory.
-pub(crate) fn is_dense_along(weights: WeightsRef<'_>, axis: usize) -> bool {
+pub fn is_dense_along(weights: WeightsRef<'_>, axis: usize) -> bool {
     weights.plain().map_or(axis == 2, |plain| plain.is_dense_along(axis))
 }
 
@@ -132,9 +132,9 @@ pub struct SwiGlu<'a> {
     /// `[·,H]`.
     pub input: Operand<'a>,
     /// `[E,I,H]`.
-    pub gate: &'a Tensor,
+    pub gate: WeightsRef<'a>,
     /// `[E,I,H]`.
-    pub up: &'a Tensor,
+    pub up: WeightsRef<'a>,
     /// Output, contiguous `[M,I]`.
     pub activations: &'a Tensor,
     /// Output, contiguous `[M,2I]`: g, then u.
@@ -144,10 +144,10 @@ pub struct SwiGlu<'a> {
 /// Runs a [`SwiGlu`].
 pub fn swiglu(job: SwiGlu<'_>) -> Result<()> {
     let (dtype, [rows, hidden]) = (job.input.values.dtype(), job.input.check(Some(job.packing))?);
-    let extents @ [width, _] = check_weights(job.gate.into(), false, Some(job.packing), dtype)?;
-    check_extents(job.gate.into(), extents, [width, hidden])?;
-    expect::shaped("up", job.up, dtype, job.gate.shape())?;
-    check_same_major(job.gate.into(), job.up.into())?;
+    let extents @ [width, _] = check_weights(job.gate, false, Some(job.packing), dtype)?;
+    check_extents(job.gate, extents, [width, hidden])?;
+    expect::weights("up", job.up, dtype, job.gate.shape())?;
+    check_same_major(job.gate, job.up)?;
     expect::contiguous("activations", job.activations, dtype, &[rows, width])?;
     if let Some(saved) = job.pre_activations {
         expect::contiguous("pre_activations", saved, dtype, &[rows, 2 * width])?;
@@ -165,8 +165,8 @@ pub struct SwiGluBackward<'a> {
     pub packing: &'a Packing,
     /// `[·,H]`.
     pub grad: Operand<'a>,
-    /// `[E,I,H]`: the transposed view of `down`.
-    pub down_transposed: &'a Tensor,
+    /// `[E,H,I]`.
+    pub down: WeightsRef<'a>,
     /// Contiguous `[M,2I]`, from [`SwiGlu`].
     pub pre_activations: &'a Tensor,
     /// f32 `[T,k]`.
@@ -196,9 +196,8 @@ fn swiglu_backward_scratch(device: &moeloom_core::Device, rows: usize, width: us
 pub fn swiglu_backward(job: SwiGluBackward<'_>) -> Result<()> {
     let (device, dtype) = (job.grad.values.device(), job.grad.values.dtype());
     let [rows, hidden] = job.grad.check(Some(job.packing))?;
-    let extents @ [width, _] =
-        check_weights(job.down_transposed.into(), false, Some(job.packing), dtype)?;
-    check_extents(job.down_transposed.into(), extents, [width, hidden])?;
+    let extents @ [width, _] = check_weights(job.down, true, Some(job.packing), dtype)?;
+    check_extents(job.down, extents, [width, hidden])?;
     expect::contiguous("pre_activations", job.pre_activations, dtype, &[rows, 2 * width])?;
     check_per_slot("weights", job.packing, job.weights)?;
     expect::contiguous(

@@ -119,7 +119,7 @@ impl Router {
 
     /// Checks that this router has the device, the dtype and the sizes of `experts`.
     pub fn check_fits(&self, experts: &SwiGluExperts) -> Result<()> {
-        check::like("router", &self.weight, experts.down(), &[experts.count(), experts.hidden()])
+        experts.check_matrix("router", &self.weight, [experts.count(), experts.hidden()])
     }
 
     pub(crate) fn write_logits(&self, tokens: &Tensor, logits: &Tensor) -> Result<()> {

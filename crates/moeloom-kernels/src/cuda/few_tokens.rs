@@ -5,7 +5,7 @@ use moeloom_core::{
     cuda::{Access, Image, Launch},
 };
 
-use super::Gpu;
+use super::{Gpu, dequantize::plain};
 use crate::few_tokens::{FewTokens, Routing, Sizes};
 
 static IMAGE: Image = image!("few_tokens/layer");
@@ -67,6 +67,7 @@ fn read_weights<'a>(access: &mut Access<'a>, weights: &'a Tensor) -> Result<Weig
 
 pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result<bool> {
     let Sizes { tokens, hidden, width, experts, top_k } = sizes;
+    let (gate, up, down) = (plain(job.gate)?, plain(job.up)?, plain(job.down)?);
     let (dtype, slots) = (job.tokens.dtype(), tokens * top_k);
     let (logits, renormalize, given) = match job.routing {
         Routing::Softmax { logits, renormalize, .. } => (Some(logits), renormalize, None),
@@ -81,7 +82,7 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         && (1..=MAX_TOKENS).contains(&tokens)
         && slots <= MAX_SLOTS
         && (tokens <= SLOTS_PER_JOB || rarely_repeats)
-        && [job.tokens, job.gate, job.up, job.down].into_iter().all(has_aligned_rows);
+        && [job.tokens, gate, up, down].into_iter().all(has_aligned_rows);
     if !applies {
         return Ok(false);
     }
@@ -89,9 +90,9 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
     let input_rows = tokens.min(SLOTS_PER_JOB);
     let access = &mut Access::new(gpu.cuda);
     let params = Params {
-        gate: read_weights(access, job.gate)?,
-        up: read_weights(access, job.up)?,
-        down: read_weights(access, job.down)?,
+        gate: read_weights(access, gate)?,
+        up: read_weights(access, up)?,
+        down: read_weights(access, down)?,
         tokens: access.read(job.tokens)?,
         token_pitch: (job.tokens.strides()[0] as u64).wrapping_mul(2),
         logits: access.read_optional(logits)?,

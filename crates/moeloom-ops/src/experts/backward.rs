@@ -1,6 +1,6 @@
 //! The backward pass through the experts, which needs none of their outputs.
 
-use moeloom_core::{DType, Error, Result, Tensor};
+use moeloom_core::{DType, Error, Result, Tensor, WeightsRef};
 use moeloom_kernels::{
     activation::{self, ActivateBackward, BiasGradient},
     gemm::{self, Operand, SwiGluBackward},
@@ -39,6 +39,20 @@ pub struct ExpertsRequest<'a> {
     pub gate_up_bias: WeightGradient<'a>,
     /// The gradient `[E,H]` of the bias after `down`, if there is one.
     pub down_bias: WeightGradient<'a>,
+}
+
+impl ExpertsRequest<'_> {
+    /// The gradients of the tokens and the routing weights alone, as quantised experts allow.
+    pub fn frozen_experts() -> Self {
+        let frozen = WeightGradient::Frozen;
+        Self {
+            gate_up: frozen,
+            down: frozen,
+            gate_up_bias: frozen,
+            down_bias: frozen,
+            ..Self::default()
+        }
+    }
 }
 
 impl Default for ExpertsRequest<'_> {
@@ -132,7 +146,8 @@ impl ExpertsTape {
             };
             if let Some(weighted) = &middle.weighted_activations {
                 let operands = [by_token, Operand::in_order(weighted)];
-                gradients.down = self.weight_gradient(request.down, &experts.down, operands)?;
+                gradients.down =
+                    self.weight_gradient(request.down, experts.down.as_ref(), operands)?;
             }
             let grad_pre = Operand::in_order(&middle.grad_pre_activations);
             let operands = [grad_pre, Operand::by_token(&self.tokens)];
@@ -156,6 +171,21 @@ impl ExpertsTape {
     ) -> Result<ExpertsRequest<'a>> {
         let (experts, device) = (&self.experts, grad.device());
         check::like("grad", grad, &self.tokens, self.tokens.shape())?;
+        let (first, second) = experts.gate_up.parts();
+        for (name, target, format) in [
+            ("gate_up", request.gate_up, first.format().or(second.and_then(WeightsRef::format))),
+            ("down", request.down, experts.down.format()),
+        ] {
+            if let Some(format) = format.filter(|_| target.is_wanted()) {
+                let expected =
+                    "frozen, as in `frozen_experts()`: quantised weights have no gradient";
+                return Err(Error::invalid(
+                    name,
+                    expected,
+                    format!("requested for {format} weights"),
+                ));
+            }
+        }
         request.gate_up.check(
             "gate_up",
             device,
@@ -194,7 +224,7 @@ impl ExpertsTape {
         gemm::swiglu_backward(SwiGluBackward {
             packing: &self.packing,
             grad: Operand::by_token(grad),
-            down_transposed: &self.experts.down.transpose(1, 2)?,
+            down: self.experts.down.as_ref(),
             pre_activations: &self.pre_activations,
             weights: &self.weights,
             grad_pre_activations: &grad_pre_activations,
@@ -213,7 +243,8 @@ impl ExpertsTape {
         project(
             packing,
             Operand::by_token(grad),
-            (&experts.down.transpose(1, 2)?, None),
+            (experts.down.as_ref(), None),
+            true,
             &activations,
         )?;
         activation::activate_backward(ActivateBackward {
@@ -236,10 +267,10 @@ impl ExpertsTape {
     fn weight_gradient(
         &self,
         target: WeightGradient<'_>,
-        weight: &Tensor,
+        weight: WeightsRef<'_>,
         [left, right]: [Operand<'_>; 2],
     ) -> Result<Option<Tensor>> {
-        let transposed = matches!(target, WeightGradient::New) && !weight.is_dense_along(2);
+        let transposed = matches!(target, WeightGradient::New) && !gemm::is_dense_along(weight, 2);
         let (left, right) = if transposed { (right, left) } else { (left, right) };
         let shape = [self.packing.experts(), left.values.shape()[1], right.values.shape()[1]];
         let gradient = target.produce(&self.tokens, &shape, |output, accumulate| {
@@ -283,9 +314,7 @@ impl ExpertsTape {
     }
 
     fn slot_gradients(&self, grad_pre: Operand<'_>, rows: Tensor) -> Result<SlotGradients> {
-        let (first, second) = self.experts.gate_up.parts();
-        let second = second.map(|second| second.transpose(1, 2)).transpose()?;
-        project(&self.packing, grad_pre, (&first.transpose(1, 2)?, second.as_ref()), &rows)?;
+        project(&self.packing, grad_pre, self.experts.gate_up.parts(), true, &rows)?;
         Ok(SlotGradients { packing: self.packing.clone(), rows })
     }
 }

@@ -1,6 +1,6 @@
 //! The forward pass through the experts.
 
-use moeloom_core::{Carver, DType, Result, Tensor, Workspace};
+use moeloom_core::{Carver, DType, Result, Tensor, WeightsRef, Workspace};
 use moeloom_kernels::{
     activation,
     few_tokens::{self, FewTokens},
@@ -122,6 +122,7 @@ impl RoutedScratch {
     ) -> Result<bool> {
         let Some([gate, up]) = &experts.swiglu_halves()? else { return Ok(false) };
         let (down, activations) = (&experts.down, &self.rows.activations);
+        let (gate, up, down) = (gate.as_ref(), up.as_ref(), down.as_ref());
         FewTokens { tokens, routing, gate, up, down, activations, output }.try_run()
     }
 }
@@ -187,7 +188,7 @@ impl SwiGluExperts {
     /// Applies each packed row's expert to it, giving `[T·k,H]`. Padding rows give zeros.
     pub fn forward_dispatched(&self, dispatched: &Dispatched) -> Result<Tensor> {
         let (packing, values) = (&dispatched.packing, dispatched.values());
-        check::like("dispatched", values, &self.down, &[packing.rows(), self.hidden()])?;
+        self.check_matrix("dispatched", values, [packing.rows(), self.hidden()])?;
         self.check_count("dispatched", packing.experts())?;
         let outputs = empty_like(values, values.shape())?;
         let carve =
@@ -266,12 +267,19 @@ impl SwiGluExperts {
         let (pre_activations, activations) =
             (scratch.pre_activations.as_ref(), &scratch.activations);
         if let Some([gate, up]) = &self.swiglu_halves()? {
+            let (gate, up) = (gate.as_ref(), up.as_ref());
             gemm::swiglu(SwiGlu { packing, input, gate, up, activations, pre_activations })?;
         } else if let Some(both) = pre_activations {
             let (first, second) = self.gate_up.parts();
             for (index, part) in [first].into_iter().chain(second).enumerate() {
                 let width = part.shape()[1];
-                project(packing, input, (part, None), &both.narrow(1, index * width, width)?)?;
+                project(
+                    packing,
+                    input,
+                    (part, None),
+                    false,
+                    &both.narrow(1, index * width, width)?,
+                )?;
             }
             activation::activate(
                 self.units(packing, both),
@@ -279,17 +287,25 @@ impl SwiGluExperts {
                 activations,
             )?;
         }
-        project(packing, Operand::in_order(activations), (&self.down, None), &scratch.outputs)?;
+        project(
+            packing,
+            Operand::in_order(activations),
+            (self.down.as_ref(), None),
+            false,
+            &scratch.outputs,
+        )?;
         let add = |bias| activation::add_bias(packing, bias, &scratch.outputs);
         self.down_bias.as_ref().map_or(Ok(()), add)
     }
 }
 
-/// Each packed row times its expert's weights, transposed. The second continue the first along the sum.
+/// Each packed row times its expert's weights `[N,K]`, or `[K,N]` if `transposed`. The second
+/// continue the first along K.
 pub(super) fn project(
     packing: &Packing,
     input: Operand<'_>,
-    (weights, more_weights): (&Tensor, Option<&Tensor>),
+    (weights, more_weights): (WeightsRef<'_>, Option<WeightsRef<'_>>),
+    transposed: bool,
     output: &Tensor,
 ) -> Result<()> {
     let packing = Some(packing);
@@ -298,6 +314,7 @@ pub(super) fn project(
         input,
         weights,
         more_weights,
+        transposed,
         output,
         output_by_slot: false,
     })

@@ -6,7 +6,7 @@ mod gate_up;
 
 pub use backward::{ExpertsGradients, ExpertsRequest, ExpertsTape, SlotGradients};
 pub(crate) use forward::RoutedScratch;
-use moeloom_core::{DType, Device, Error, Result, Tensor};
+use moeloom_core::{DType, Device, Error, Result, Tensor, Weights};
 use moeloom_kernels::{
     activation::{Activation, Units},
     packing::Packing,
@@ -16,13 +16,14 @@ use moeloom_kernels::{
 use self::gate_up::GateUp;
 use crate::{
     RoutingPlan, check,
-    layout::{contiguous, dense_weights},
+    layout::{contiguous, dense_weights, relay_plain},
 };
 
 /// A stack of experts, each computing `down · (silu(gate · x) ⊙ up · x)`. Cheap to clone.
 ///
 /// It shares the weights that it is given and never repacks them, so updates in place take effect.
-/// Transposed views are read in place too. Biases and other activations are options.
+/// Transposed views are read in place too. Biases and other activations are options, and
+/// [`from_weights`](Self::from_weights) takes quantised weights.
 ///
 /// ```
 /// use moeloom_ops::{Device, RoutingOptions, SwiGluExperts, Tensor};
@@ -41,7 +42,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct SwiGluExperts {
     gate_up: GateUp,
-    down: Tensor,
+    down: Weights,
+    dtype: DType,
     activation: Activation,
     gate_up_bias: Option<Tensor>,
     down_bias: Option<Tensor>,
@@ -50,15 +52,56 @@ pub struct SwiGluExperts {
 impl SwiGluExperts {
     /// Experts from `gate [E,I,H]`, `up [E,I,H]` and `down [E,H,I]`.
     pub fn new(gate: Tensor, up: Tensor, down: Tensor) -> Result<Self> {
-        let shape = check::float("gate", &gate)?;
-        check::like("up", &up, &gate, &shape)?;
-        Self::join(GateUp::Separate(gate, up), shape, down)
+        let dtype = check::float::<3>("gate", &gate).map(|_| gate.dtype())?;
+        Self::from_weights(gate, up, down, dtype)
+    }
+
+    /// Like [`new`](Self::new), for tokens of `dtype` and weights that each have it or are quantised.
+    ///
+    /// Quantised weights stay in their stored form, and are frozen in a backward pass. On the CPU,
+    /// integer formats round 16-bit activations to 8 bits.
+    ///
+    /// ```
+    /// use moeloom_ops::{DType, Device, Quantization, QuantizedTensor, SwiGluExperts, Tensor};
+    ///
+    /// let zeros = |format: Quantization, rows, width| {
+    ///     let blocks = Tensor::zeros(&[4, rows, format.row_bytes(width)?], DType::U8, &Device::cpu())?;
+    ///     QuantizedTensor::from_blocks(format, blocks)
+    /// };
+    /// let (gate, up) = (zeros(Quantization::Q4K, 256, 512)?, zeros(Quantization::Q4K, 256, 512)?);
+    /// let down = zeros(Quantization::Q6K, 512, 256)?;
+    /// let experts = SwiGluExperts::from_weights(gate, up, down, DType::BF16)?;
+    /// assert_eq!((experts.hidden(), experts.intermediate()), (512, 256));
+    /// # Ok::<(), moeloom_ops::Error>(())
+    /// ```
+    pub fn from_weights(
+        gate: impl Into<Weights>,
+        up: impl Into<Weights>,
+        down: impl Into<Weights>,
+        dtype: DType,
+    ) -> Result<Self> {
+        let (gate, up): (Weights, Weights) = (gate.into(), up.into());
+        let shape = shape_of("gate", &gate, dtype)?;
+        check::weights("up", up.as_ref(), gate.device(), dtype, &shape)?;
+        Self::join(GateUp::Separate(gate, up), shape, down.into(), dtype)
     }
 
     /// Experts from `gate_up [E,2I,H]`, gate rows first, and `down [E,H,I]`.
     pub fn from_fused(gate_up: Tensor, down: Tensor) -> Result<Self> {
-        let shape = shape_of_half(&gate_up)?;
-        Self::join(GateUp::Fused(gate_up), shape, down)
+        let dtype = check::float::<3>("gate_up", &gate_up).map(|_| gate_up.dtype())?;
+        Self::from_fused_weights(gate_up, down, dtype)
+    }
+
+    /// Like [`from_fused`](Self::from_fused), with the weights and `dtype` of
+    /// [`from_weights`](Self::from_weights).
+    pub fn from_fused_weights(
+        gate_up: impl Into<Weights>,
+        down: impl Into<Weights>,
+        dtype: DType,
+    ) -> Result<Self> {
+        let gate_up = gate_up.into();
+        let shape = shape_of_half(&gate_up, dtype)?;
+        Self::join(GateUp::Fused(gate_up), shape, down.into(), dtype)
     }
 
     /// Like [`from_fused`](Self::from_fused), with gate rows at the even places and up rows at the odd.
@@ -76,29 +119,39 @@ impl SwiGluExperts {
     /// # Ok::<(), moeloom_ops::Error>(())
     /// ```
     pub fn from_interleaved(gate_up: Tensor, down: Tensor) -> Result<Self> {
-        let shape = shape_of_half(&gate_up)?;
-        Self::join(GateUp::Interleaved(gate_up), shape, down)
+        let dtype = check::float::<3>("gate_up", &gate_up).map(|_| gate_up.dtype())?;
+        let gate_up = gate_up.into();
+        let shape = shape_of_half(&gate_up, dtype)?;
+        Self::join(GateUp::Interleaved(gate_up), shape, down.into(), dtype)
     }
 
     /// Experts with no gate, `down · max(up · x, 0)²`, from `up [E,I,H]` and `down [E,H,I]`.
     ///
     /// Wherever gated experts have `gate_up` or 2I, these have `up` or I.
     pub fn ungated(up: Tensor, down: Tensor) -> Result<Self> {
-        let shape = check::float("up", &up)?;
-        let experts = Self::join(GateUp::Ungated(up), shape, down)?;
+        let (shape, dtype) = (check::float("up", &up)?, up.dtype());
+        let experts = Self::join(GateUp::Ungated(up.into()), shape, down.into(), dtype)?;
         Ok(Self { activation: Activation::ReluSquared, ..experts })
     }
 
     fn join(
         gate_up: GateUp,
         [experts, intermediate, hidden]: [usize; 3],
-        down: Tensor,
+        down: Weights,
+        dtype: DType,
     ) -> Result<Self> {
         check_limits(experts, 1)?;
-        check::like("down", &down, gate_up.parts().0, &[experts, hidden, intermediate])?;
+        check::weights(
+            "down",
+            down.as_ref(),
+            gate_up.parts().0.device(),
+            dtype,
+            &[experts, hidden, intermediate],
+        )?;
         Ok(Self {
             gate_up,
             down,
+            dtype,
             activation: Activation::SwiGlu,
             gate_up_bias: None,
             down_bias: None,
@@ -126,14 +179,14 @@ impl SwiGluExperts {
         let biases =
             [("gate_up_bias", &gate_up, self.pre_width()), ("down_bias", &down, self.hidden())];
         for (name, bias, width) in biases {
-            let check = |bias| check::like(name, bias, &self.down, &[self.count(), width]);
+            let check = |bias| self.check_matrix(name, bias, [self.count(), width]);
             bias.as_ref().map(check).transpose()?;
         }
         Ok(Self { gate_up_bias: gate_up, down_bias: down, ..self })
     }
 
     /// `[E,H,I]`.
-    pub fn down(&self) -> &Tensor {
+    pub fn down(&self) -> &Weights {
         &self.down
     }
 
@@ -152,9 +205,9 @@ impl SwiGluExperts {
         self.down.shape()[1]
     }
 
-    /// The dtype of the weights, and so of tokens and outputs.
+    /// The dtype of tokens, outputs and any weights that are not quantised.
     pub fn dtype(&self) -> DType {
-        self.down.dtype()
+        self.dtype
     }
 
     /// The device that holds the weights.
@@ -170,13 +223,13 @@ impl SwiGluExperts {
     /// Whether the activation runs in the products' epilogues, and not as a pass of its own.
     fn is_plain_swiglu(&self) -> bool {
         self.activation == Activation::SwiGlu
-            && !matches!(self.gate_up, GateUp::Interleaved(_))
+            && self.gate_up.has_halves()
             && self.gate_up_bias.is_none()
             && self.down_bias.is_none()
     }
 
     /// `gate` and `up`, if these experts are plain SwiGLU.
-    fn swiglu_halves(&self) -> Result<Option<[Tensor; 2]>> {
+    fn swiglu_halves(&self) -> Result<Option<[Weights; 2]>> {
         if self.is_plain_swiglu() { self.gate_up.halves() } else { Ok(None) }
     }
 
@@ -189,7 +242,8 @@ impl SwiGluExperts {
     fn readable(&self) -> Result<Self> {
         Ok(Self {
             gate_up: self.gate_up.readable()?,
-            down: dense_weights(&self.down)?,
+            down: relay_plain(self.down.as_ref(), dense_weights)?,
+            dtype: self.dtype,
             activation: self.activation,
             gate_up_bias: self.gate_up_bias.as_ref().map(contiguous).transpose()?,
             down_bias: self.down_bias.as_ref().map(contiguous).transpose()?,
@@ -198,11 +252,22 @@ impl SwiGluExperts {
 
     /// Returns T.
     pub(crate) fn check_tokens(&self, tokens: &Tensor) -> Result<usize> {
-        check::tokens(tokens, &self.down, self.hidden())
+        let [count, _] = tokens.dims("tokens")?;
+        self.check_matrix("tokens", tokens, [count, self.hidden()]).map(|()| count)
+    }
+
+    /// Has this shape, and the experts' device and dtype.
+    pub(crate) fn check_matrix(
+        &self,
+        name: &'static str,
+        matrix: &Tensor,
+        shape: [usize; 2],
+    ) -> Result<()> {
+        check::exactly(name, matrix, self.device(), self.dtype, &shape)
     }
 
     fn check_plan(&self, tokens: &Tensor, plan: &RoutingPlan) -> Result<()> {
-        check::like("tokens", tokens, &self.down, &[plan.tokens(), self.hidden()])?;
+        self.check_matrix("tokens", tokens, [plan.tokens(), self.hidden()])?;
         check::on_device("plan", plan.expert_indices(), self.device())?;
         self.check_count("plan", plan.experts())
     }
@@ -216,9 +281,15 @@ impl SwiGluExperts {
     }
 }
 
+/// The extents of weights that are either quantised or of the floating-point `dtype`.
+fn shape_of(name: &'static str, weights: &Weights, dtype: DType) -> Result<[usize; 3]> {
+    let (shape, dtype) = (weights.as_ref().dims(name)?, check::float_dtype(dtype)?);
+    check::weights(name, weights.as_ref(), weights.device(), dtype, &shape).map(|()| shape)
+}
+
 /// `[E,I,H]`, from `gate_up [E,2I,H]`.
-fn shape_of_half(gate_up: &Tensor) -> Result<[usize; 3]> {
-    let [experts, both, hidden] = check::float("gate_up", gate_up)?;
+fn shape_of_half(gate_up: &Weights, dtype: DType) -> Result<[usize; 3]> {
+    let [experts, both, hidden] = shape_of("gate_up", gate_up, dtype)?;
     if !both.is_multiple_of(2) {
         return Err(Error::shape("gate_up", "[E, 2I, H]", gate_up.shape()));
     }

@@ -23,7 +23,7 @@ use self::{
     operands::{Rows, group_rows},
     pack::Factor,
     product::{Product, Sides},
-    schedule::{Task, for_each_task},
+    schedule::{Cuts, Task, for_each_task},
 };
 use super::{Isa, lines::Output, vectorized};
 use crate::gemm::{Projection, WeightGradient};
@@ -63,25 +63,30 @@ pub(crate) fn weight_gradient(tuning: Tuning, job: WeightGradient<'_>) -> Result
         .filter(|(_, rows)| !(job.accumulate && rows.is_empty()))
         .map(|(group, depth)| Task { group, rows: 0..height, columns: 0..width, depth });
 
-    for_each_task(arithmetic, (1, false), wholes, &|Task { group, rows, columns, depth }| {
-        let left = Factor { along_depth: false, at: &|column, row| left.at(row, column) };
-        let right = &[Factor { along_depth: false, at: &|column, row| right.at(row, column) }];
-        let block = Block { left, right, rows, columns: columns.clone(), depth: &[depth] };
-        block.multiply(arithmetic, &mut |row, sums| {
-            // SAFETY: tasks do not overlap.
-            let mut line =
-                unsafe { output.part(group * height + row, columns.start, columns.len()) };
-            if job.accumulate {
-                vectorized!(
-                    isa,
-                    for (total, sum) in line.as_slice::<f32>().iter_mut().zip(sums) {
-                        *total += *sum;
-                    }
-                )
-            } else {
-                line.store(isa, &sums[..columns.len()]);
-            }
-        });
-    });
+    for_each_task(
+        arithmetic,
+        Cuts::new(1, false),
+        wholes,
+        &|Task { group, rows, columns, depth }| {
+            let left = Factor { along_depth: false, at: &|column, row| left.at(row, column) };
+            let right = &[Factor { along_depth: false, at: &|column, row| right.at(row, column) }];
+            let block = Block { left, right, rows, columns: columns.clone(), depth: &[depth] };
+            block.multiply(arithmetic, &mut |row, sums| {
+                // SAFETY: tasks do not overlap.
+                let mut line =
+                    unsafe { output.part(group * height + row, columns.start, columns.len()) };
+                if job.accumulate {
+                    vectorized!(
+                        isa,
+                        for (total, sum) in line.as_slice::<f32>().iter_mut().zip(sums) {
+                            *total += *sum;
+                        }
+                    )
+                } else {
+                    line.store(isa, &sums[..columns.len()]);
+                }
+            });
+        },
+    );
     Ok(())
 }

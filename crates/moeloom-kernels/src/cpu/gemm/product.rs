@@ -95,7 +95,7 @@ impl<'a> Product<'a> {
             && all().count() == sides;
         let real_rows =
             if input.by_token { height } else { groups.last().map_or(0, |last| last.end) };
-        let mut cuts = Cuts::from((sides, along_depth));
+        let mut cuts = Cuts::new(sides, along_depth);
         if in_bytes {
             cuts.most_rows = BYTE_ROWS;
         } else if all().any(|weights| weights.format().is_some()) {

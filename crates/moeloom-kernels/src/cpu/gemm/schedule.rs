@@ -48,8 +48,9 @@ pub(super) struct Cuts {
     pub most_columns: usize,
 }
 
-impl From<(usize, bool)> for Cuts {
-    fn from((sides, along_depth): (usize, bool)) -> Self {
+impl Cuts {
+    /// For right sides that are read in place.
+    pub(super) fn new(sides: usize, along_depth: bool) -> Self {
         Self { sides, along_depth, most_rows: MOST_ROWS, most_columns: MOST_COLUMNS / sides }
     }
 }
@@ -57,11 +58,10 @@ impl From<(usize, bool)> for Cuts {
 /// Calls `run` on tasks that cover each of `wholes` once. Their columns start on a [`PANEL`].
 pub(super) fn for_each_task(
     arithmetic: Arithmetic,
-    cuts: impl Into<Cuts>,
+    Cuts { sides, along_depth, most_rows, most_columns }: Cuts,
     wholes: impl Iterator<Item = Task>,
     run: &(dyn Fn(Task) + Sync),
 ) {
-    let Cuts { sides, along_depth, most_rows, most_columns } = cuts.into();
     let mut wholes: Vec<Task> =
         wholes.filter(|task| !task.rows.is_empty() && !task.columns.is_empty()).collect();
     let cost = wholes.iter().map(Task::cost).fold(0, usize::saturating_add);

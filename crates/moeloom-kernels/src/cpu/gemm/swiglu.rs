@@ -3,10 +3,8 @@
 use moeloom_core::{Result, Tuning};
 
 use super::{
-    block::{Arithmetic, Block},
-    operands::{Rows, Weights, projections},
-    pack::{Factor, PANEL},
-    schedule::{Task, for_each_task},
+    pack::PANEL,
+    product::{Product, Sides},
 };
 use crate::{
     cpu::{
@@ -22,22 +20,16 @@ use crate::{
 };
 
 pub(crate) fn swiglu(tuning: Tuning, job: SwiGlu<'_>) -> Result<()> {
-    let (isa, dtype, packing) = (Isa::new(tuning), job.gate.dtype(), Some(job.packing));
-    let arithmetic = Arithmetic::new(isa, dtype);
-    let (gate, up) = (Weights::new(job.gate, job.up)?, Weights::new(job.up, job.gate)?);
-    let (input, activations) = (Rows::new(job.input, packing)?, Output::new(job.activations)?);
-    let saved = job.pre_activations.map(Output::new).transpose()?;
-    let (width, along_depth) = (activations.width(), gate.along_depth);
+    let (isa, dtype) = (Isa::new(tuning), job.input.values.dtype());
+    let sides = Sides::Pair(job.gate, job.up);
+    let product = Product::new(tuning, Some(job.packing), job.input, sides, false)?;
+    let (activations, saved) =
+        (Output::new(job.activations)?, job.pre_activations.map(Output::new).transpose()?);
+    let width = activations.width();
 
-    for_each_task(arithmetic, (2, along_depth), projections(packing, job.input, width)?, &|task| {
-        let Task { group, rows, columns, depth } = task;
-        let (start, count) = (columns.start, columns.len());
-        let left = Factor { along_depth: true, at: &|row, depth| input.at(row, depth) };
-        let right = &[
-            Factor { along_depth, at: &|column, depth| gate.at(group, column, depth) },
-            Factor { along_depth, at: &|column, depth| up.at(group, column, depth) },
-        ];
-        Block { left, right, rows, columns, depth: &[depth] }.multiply(arithmetic, &mut |row, sums| {
+    product.for_each_task(&|task| {
+        let (start, count) = (task.columns.start, task.columns.len());
+        product.multiply(&task, &mut |row, sums| {
             // SAFETY: tasks do not overlap, in the activations or in either half of the saved rows.
             let store = |output: &Output<'_>, start, values: &[f32]| unsafe {
                 output.part(row, start, count).store(isa, &values[..count]);
@@ -62,7 +54,7 @@ pub(crate) fn swiglu_backward_scratch(_: Tuning, rows: usize, width: usize) -> [
 }
 
 pub(crate) fn swiglu_backward(tuning: Tuning, job: SwiGluBackward<'_>) -> Result<()> {
-    differentiate(Isa::new(tuning), job)?;
+    differentiate(tuning, job)?;
     let Some(grad_weights) = job.grad_weights else { return Ok(()) };
     let (slot_rows, partials) =
         (job.packing.slot_rows().host::<u32>()?, job.scratch.host::<f32>()?);
@@ -77,51 +69,35 @@ pub(crate) fn swiglu_backward(tuning: Tuning, job: SwiGluBackward<'_>) -> Result
     Ok(())
 }
 
-fn differentiate(isa: Isa, job: SwiGluBackward<'_>) -> Result<()> {
-    let (packing, width) = (Some(job.packing), job.down_transposed.shape()[1]);
-    let arithmetic = Arithmetic::new(isa, job.down_transposed.dtype());
-    let (grad, down) =
-        (Rows::new(job.grad, packing)?, Weights::new(job.down_transposed, job.down_transposed)?);
+fn differentiate(tuning: Tuning, job: SwiGluBackward<'_>) -> Result<()> {
+    let (isa, width, sides) =
+        (Isa::new(tuning), job.down.shape()[2], Sides::Continued(job.down, None));
+    let product = Product::new(tuning, Some(job.packing), job.grad, sides, true)?;
     let (saved, grad_saved) =
         (Input::new(job.pre_activations)?, Output::new(job.grad_pre_activations)?);
     let (weights, row_slots) = (job.weights.host::<f32>()?, job.packing.row_slots().host::<u32>()?);
     let weighted = job.weighted_activations.map(Output::new).transpose()?;
     let partials = Output::new(job.scratch)?;
 
-    for_each_task(
-        arithmetic,
-        (1, down.along_depth),
-        projections(packing, job.grad, width)?,
-        &|task| {
-            let Task { group, rows, columns, depth } = task;
-            let (start, count) = (columns.start, columns.len());
-            let [mut gates, mut ups, mut activations] = [(); 3].map(|()| vec![0.0; count]);
-            let left = Factor { along_depth: true, at: &|row, depth| grad.at(row, depth) };
-            let right = &[Factor {
-                along_depth: down.along_depth,
-                at: &|column, depth| down.at(group, column, depth),
-            }];
-            Block { left, right, rows, columns, depth: &[depth] }.multiply(
-                arithmetic,
-                &mut |row, sums| {
-                    // SAFETY: tasks do not overlap, in any output or half of one, and start on a panel.
-                    let part =
-                        |output, start, count| unsafe { Output::part(output, row, start, count) };
-                    let (weight, sums) = (weights[row_slots[row] as usize], &sums[..count]);
-                    saved.line([row, start], 1).load(isa, &mut gates);
-                    saved.line([row, width + start], 1).load(isa, &mut ups);
-                    let mut partials = part(&partials, start / PANEL, count.div_ceil(PANEL));
-                    let values = [&mut gates[..], &mut ups[..], &mut activations[..]];
-                    vectorized!(isa, differentiate_row(weight, sums, values, partials.as_slice()));
-                    part(&grad_saved, start, count).store(isa, &gates);
-                    part(&grad_saved, width + start, count).store(isa, &ups);
-                    if let Some(weighted) = &weighted {
-                        part(weighted, start, count).store(isa, &activations);
-                    }
-                },
-            );
-        },
-    );
+    product.for_each_task(&|task| {
+        let (start, count) = (task.columns.start, task.columns.len());
+        let [mut gates, mut ups, mut activations] = [(); 3].map(|()| vec![0.0; count]);
+        product.multiply(&task, &mut |row, sums| {
+            // SAFETY: tasks do not overlap, in any output or half of one, and start on a panel.
+            let part = |output, start, count| unsafe { Output::part(output, row, start, count) };
+            let (weight, sums) = (weights[row_slots[row] as usize], &sums[..count]);
+            saved.line([row, start], 1).load(isa, &mut gates);
+            saved.line([row, width + start], 1).load(isa, &mut ups);
+            let mut partials = part(&partials, start / PANEL, count.div_ceil(PANEL));
+            let values = [&mut gates[..], &mut ups[..], &mut activations[..]];
+            vectorized!(isa, differentiate_row(weight, sums, values, partials.as_slice()));
+            part(&grad_saved, start, count).store(isa, &gates);
+            part(&grad_saved, width + start, count).store(isa, &ups);
+            if let Some(weighted) = &weighted {
+                part(weighted, start, count).store(isa, &activations);
+            }
+        });
+    });
     Ok(())
 }
 

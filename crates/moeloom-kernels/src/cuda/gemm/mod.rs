@@ -125,8 +125,13 @@ pub(crate) fn swiglu(gpu: Gpu<'_>, job: SwiGlu<'_>) -> Result<()> {
     let access = &mut Access::new(gpu.cuda);
     let output = write_output(access, Epilogue::SwiGlu, job.activations, job.gate.shape()[1])?
         .with_activations(access.write_optional(job.pre_activations)?, 0);
-    let product =
-        projection(access, Some(job.packing), job.input, (job.gate, Some(job.up)), output)?;
+    let product = projection(
+        access,
+        Some(job.packing),
+        job.input,
+        (plain(job.gate)?, Some(plain(job.up)?)),
+        output,
+    )?;
     run(gpu, &product).map(drop)
 }
 
@@ -136,8 +141,9 @@ pub(crate) fn swiglu_backward_scratch(_: Gpu<'_>, rows: usize, width: usize) -> 
 }
 
 pub(crate) fn swiglu_backward(gpu: Gpu<'_>, job: SwiGluBackward<'_>) -> Result<()> {
+    let down_transposed = &oriented(job.down, true)?;
     let access = &mut Access::new(gpu.cuda);
-    let width = job.down_transposed.shape()[1];
+    let width = down_transposed.shape()[1];
     let output = Output {
         row_slots: access.read(job.packing.row_slots())?,
         slot_weights: access.read(job.weights)?,
@@ -146,8 +152,7 @@ pub(crate) fn swiglu_backward(gpu: Gpu<'_>, job: SwiGluBackward<'_>) -> Result<(
     };
     let weighted = access.write_optional(job.weighted_activations)?;
     let output = output.with_activations(access.read(job.pre_activations)?, weighted);
-    let product =
-        projection(access, Some(job.packing), job.grad, (job.down_transposed, None), output)?;
+    let product = projection(access, Some(job.packing), job.grad, (down_transposed, None), output)?;
     let tile_features = run(gpu, &product)?;
     let Some(grad_weights) = job.grad_weights else { return Ok(()) };
     let parts = Parts {
