@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-FIXTURE = Path(__file__).parents[1] / "tests/conformance/models.jsonl"
+FIXTURE = Path(__file__).parents[1] / "tests/conformance/models/recordings.jsonl"
 PROMPT = [(7 * index * index + 3 * index + 1) % 24 for index in range(20)]
 
 COMMON: dict[str, Any] = {

@@ -7,11 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use moeloom_models::{Checkpoint, Error, Model, Sequence, Tokenizer, write_tensors};
+use moeloom_models::{Checkpoint, Error, Sequence, Tokenizer, write_tensors};
 use serde_json::json;
 
 use crate::{
-    hub::{byte_bar, open_checkpoint},
+    hub::{load_model, open_checkpoint},
     options::{Target, check_destination},
 };
 
@@ -21,8 +21,8 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// The checkpoint: a folder, or a Hugging Face id
-    #[arg(long, value_name = "DIR|HUB_ID")]
+    /// The checkpoint: a folder, a GGUF file, or a Hugging Face id
+    #[arg(long, value_name = "DIR|FILE|HUB_ID")]
     model: PathBuf,
     /// What the user says
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
@@ -47,7 +47,10 @@ pub struct Args {
 /// Runs the command.
 pub fn run(args: &Args) -> Result<()> {
     let (device, dtype) = (args.target.device()?, args.target.dtype);
-    args.logits.as_deref().map(|path| check_destination("--logits", path, None)).transpose()?;
+    args.logits
+        .as_deref()
+        .map(|path| check_destination("--logits", path, Some(&args.model)))
+        .transpose()?;
     let mut checkpoint = open_checkpoint(&args.model)?;
     let config = checkpoint.model_config()?;
     let (tokenizer, prompt) = read_prompt(args, &checkpoint)?;
@@ -55,14 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut end_tokens = checkpoint.end_tokens()?;
     end_tokens.extend(tokenizer.as_ref().and_then(Tokenizer::end_token));
     let capacity = prompt.len().saturating_add(args.max_tokens).min(config.context);
-    config.check_fits(dtype, &device, capacity)?;
-
-    let bar = byte_bar("loading", 0)?;
-    let model = Model::load(&mut checkpoint, dtype, &device, &mut |done, total| {
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
-    })?;
-    bar.finish_and_clear();
+    let model = load_model(&mut checkpoint, dtype, &device, capacity)?;
 
     let mut sequence = Sequence::new(&model, capacity)?;
     let start = Instant::now();

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use moeloom_models::{Checkpoint, Files};
+use moeloom_core::{DType, Device};
+use moeloom_models::{Checkpoint, Error, Files, Model};
 use ureq::{
     Agent, Body,
     config::RedirectAuthHeaders,
@@ -26,10 +27,31 @@ pub fn open_checkpoint(model: &Path) -> Result<Checkpoint> {
     if model.exists() {
         return Ok(Checkpoint::open(model)?);
     }
+    let is_gguf = model.extension().is_some_and(|extension| extension == "gguf");
+    ensure!(!is_gguf, "there is no file {}", model.display());
     let Some(id) = model.to_str().filter(|id| is_hub_id(id)) else {
         bail!("{} is neither a folder nor a hub id of the form owner/name", model.display());
     };
     Ok(Checkpoint::from_files(Box::new(HubModel::new(id)?))?)
+}
+
+/// Loads a model behind a progress bar, once it is known to fit with a sequence of `tokens` tokens.
+pub fn load_model(
+    checkpoint: &mut Checkpoint,
+    dtype: DType,
+    device: &Device,
+    tokens: usize,
+) -> Result<Model> {
+    let limit = checkpoint.model_config()?.context;
+    ensure!(tokens <= limit, Error::TooLong { tokens, limit });
+    checkpoint.check_fits(dtype, device, tokens)?;
+    let bar = byte_bar("loading", 0)?;
+    let model = Model::load(checkpoint, dtype, device, &mut |done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    })?;
+    bar.finish_and_clear();
+    Ok(model)
 }
 
 fn is_hub_id(text: &str) -> bool {
@@ -167,7 +189,7 @@ impl Files for HubModel {
     }
 
     fn fetch(&self, name: &str) -> moeloom_models::Result<Option<PathBuf>> {
-        self.download(name).map_err(|error| moeloom_models::Error::Fetch {
+        self.download(name).map_err(|error| Error::Fetch {
             checkpoint: self.id.clone(),
             name: name.into(),
             reason: format!("{error:#}"),
@@ -176,7 +198,7 @@ impl Files for HubModel {
 }
 
 /// A progress bar on standard error, which shows only on a terminal.
-pub fn byte_bar(label: &str, bytes: u64) -> Result<ProgressBar> {
+fn byte_bar(label: &str, bytes: u64) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template(
         "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
     )?;

@@ -3,8 +3,9 @@
 use std::{fs::File, io::BufReader, path::Path};
 
 use moeloom_kernels::routing::check_limits;
+use moeloom_ops::{FP8_SCALE_BLOCK, Quantization};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Error, Result};
 
@@ -118,13 +119,28 @@ pub(crate) fn text_config(outer: &Value) -> Result<&Value, String> {
     {
         return Err(format!("`hidden_act` is `{activation}`, but only `silu` is supported"));
     }
-    if let Some(quantization) = field::<Value>(outer, "quantization_config")? {
-        let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
-        return Err(format!(
-            "the weights are quantised ({method}), but only bf16, f16 and f32 are supported"
-        ));
-    }
-    Ok(config)
+    quantization(outer).map(|_| config)
+}
+
+/// The format of a checkpoint's large matrices, if they are quantised.
+pub(crate) fn quantization(outer: &Value) -> Result<Option<Quantization>, String> {
+    let settings = [outer, &outer["text_config"]].map(|config| &config["quantization_config"]);
+    let Some(settings) = settings.into_iter().find(|settings| !settings.is_null()) else {
+        return Ok(None);
+    };
+    let method = settings["quant_method"].as_str().unwrap_or("an unnamed method");
+    let problem = match (&settings["weight_block_size"], &settings["fmt"]) {
+        _ if method != "fp8" => String::new(),
+        (Value::Null, _) => " without `weight_block_size`".into(),
+        (blocks, _) if *blocks != json!([FP8_SCALE_BLOCK, FP8_SCALE_BLOCK]) => {
+            format!(" in blocks of {blocks}")
+        }
+        (_, Value::String(format)) if format != "e4m3" => format!(" as {format}"),
+        _ => return Ok(Some(Quantization::Fp8)),
+    };
+    Err(format!(
+        "the weights are quantised ({method}){problem}, but only fp8 as e4m3 in 128×128 blocks is supported"
+    ))
 }
 
 /// A count or a width. The limit keeps products of a few of them from overflowing.

@@ -41,12 +41,7 @@ impl TensorFile {
     /// Maps the file and checks its header.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let file = File::open(path).map_err(|error| Error::file(path, error))?;
-        if !file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-            return Err(Error::file(path, "not a regular file"));
-        }
-        // SAFETY: the mapping is read-only, and the type's documentation forbids changing the file.
-        let bytes = unsafe { Mmap::map(&file) }.map_err(|error| Error::file(path, error))?;
+        let bytes = map_file(path)?;
         let (header_length, header) = SafeTensors::read_metadata(&bytes)
             .map_err(|error| Error::file(path, diagnose(&bytes, &error)))?;
         Ok(Self {
@@ -89,6 +84,15 @@ impl TensorFile {
         Ok(Tensor::from_shared_bytes(self.bytes.clone(), start, &info.shape, dtype)?)
     }
 
+    /// The tensor's bytes as u8, if it is stored as e4m3.
+    pub(crate) fn fp8_bytes(&self, name: &str) -> Result<Option<Tensor>> {
+        let Some(info) = self.header.info(name).filter(|info| info.dtype == Dtype::F8_E4M3) else {
+            return Ok(None);
+        };
+        let start = self.data_start + info.data_offsets.0;
+        Ok(Some(Tensor::from_shared_bytes(self.bytes.clone(), start, &info.shape, DType::U8)?))
+    }
+
     /// Like [`TensorFile::tensor`], for one that must hold floating-point values.
     pub fn float_tensor(&self, name: &str) -> Result<Tensor> {
         let tensor = self.tensor(name)?;
@@ -98,6 +102,17 @@ impl TensorFile {
         }
         Ok(tensor)
     }
+}
+
+pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
+    // Opening a pipe would wait for a writer.
+    if !path.metadata().map_err(|error| Error::file(path, error))?.is_file() {
+        return Err(Error::file(path, "not a regular file"));
+    }
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    // SAFETY: the mapping is read-only, and the documentation of `TensorFile` and of `Checkpoint`
+    // forbids changing the file.
+    unsafe { Mmap::map(&file) }.map_err(|error| Error::file(path, error))
 }
 
 /// What is wrong with a file whose header was refused.

@@ -102,9 +102,10 @@ fn every_layout_gives_the_same_weights() {
     ];
     for (config, tensors) in &layouts {
         for (shards, dtype) in [(1, DType::BF16), (3, DType::F16), (2, DType::F32)] {
-            let MoeWeights { router, gate_up, down } =
+            let MoeWeights { router, experts } =
                 load(save(config, tensors, shards).path(), 1, dtype).unwrap();
-            for (actual, expected) in [router, gate_up, down].iter().zip(weights()) {
+            let [gate_up, down] = [0, 1].map(|index| experts.tensors()[index].plain().unwrap());
+            for (actual, expected) in [&router, gate_up, down].iter().zip(weights()) {
                 assert_eq!((actual.dtype(), actual.shape()), (dtype, expected.shape()), "{config}");
                 assert_eq!(actual.to_f32(), expected.to_f32(), "{config}");
             }

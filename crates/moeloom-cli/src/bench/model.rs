@@ -1,4 +1,4 @@
-//! Whole models of real architectures, with seeded random weights.
+//! Whole models: checkpoints, or real architectures with seeded random weights.
 
 use std::time::{Duration, Instant};
 
@@ -10,6 +10,7 @@ use super::{
     Operator,
     harness::{Bench, Step},
 };
+use crate::hub::{load_model, open_checkpoint};
 
 pub(super) const OPERATORS: &[Operator] = &[("model", time_models)];
 
@@ -48,49 +49,54 @@ fn architecture(name: &str) -> Result<Value> {
     })
 }
 
-/// For each token count, times a prefill of that many, and then decoding steps after it.
 fn time_models(bench: &mut Bench) -> Result<()> {
     let (name, counts): (_, &[usize]) =
         if bench.device.is_cpu() { ("granite-1b", &[512]) } else { ("qwen3.5-35b", &[1024, 8192]) };
+    let counts = bench.tokens(counts);
+    ensure!(!counts.contains(&0), "model takes at least 1 token");
+    if let Some(path) = bench.model() {
+        let longest = counts.iter().max().map_or(0, |&tokens| capacity(tokens));
+        let model = load_model(&mut open_checkpoint(&path)?, bench.dtype, &bench.device, longest)?;
+        let label = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy();
+        return counts.iter().try_for_each(|&tokens| time_model(bench, &model, &label, tokens));
+    }
     for name in bench.shapes::<String>(&[name])? {
-        let config = ModelConfig::from_json(&architecture(&name)?)?;
+        let mut config = ModelConfig::from_json(&architecture(&name)?)?;
+        config.quantization = bench.quantization();
         let model = Model::seeded(&config, &bench.random.normal(&[NOISE], bench.dtype, 1.0)?)?;
-        for tokens in bench.tokens(counts) {
-            ensure!(tokens > 0, "model takes at least 1 token");
-            let mut sequence = Sequence::new(&model, tokens.saturating_add(DECODED + 1))?;
-            let prompt: Vec<u32> =
-                (0..tokens).map(|index| (index * 104_729 % config.vocabulary) as u32).collect();
-            let step = |figures| Step {
-                shape: format!("seeded {name}"),
-                tokens,
-                figures,
-                ..Step::default()
-            };
-
-            let mut figures = spread(&sequence.extend_with_expert_loads(&prompt)?);
-            let mut prefill = || sequence.clear().and_then(|()| sequence.extend(&prompt));
-            let time = median(PREFILLS, &mut prefill)?;
-            figures.insert(0, ("tokens_per_s", tokens as f64 / time.as_secs_f64()));
-            let mut outcome = Ok(());
-            let kernels = bench.kernel_totals(|| {
-                outcome = prefill();
-                Ok(())
-            })?;
-            bench.operator = "model-prefill";
-            bench.report(&step(figures), outcome.map(|()| time.as_secs_f64() * 1e6)?, &kernels)?;
-
-            sequence.next_token()?;
-            let seconds =
-                median(DECODED - 1, &mut || sequence.next_token().map(drop))?.as_secs_f64();
-            bench.operator = "model-decode";
-            bench.report(
-                &step(vec![("tokens_per_s", seconds.recip())]),
-                seconds * 1e6,
-                &Vec::new(),
-            )?;
-        }
+        let label = format!("seeded {name}");
+        counts.iter().try_for_each(|&tokens| time_model(bench, &model, &label, tokens))?;
     }
     Ok(())
+}
+
+fn capacity(prompt_tokens: usize) -> usize {
+    prompt_tokens.saturating_add(DECODED + 1)
+}
+
+/// Times a prefill of `tokens` tokens, and then decoding steps after it.
+fn time_model(bench: &mut Bench, model: &Model, label: &str, tokens: usize) -> Result<()> {
+    let mut sequence = Sequence::new(model, capacity(tokens))?;
+    let prompt: Vec<u32> =
+        (0..tokens).map(|index| (index * 104_729 % model.config().vocabulary) as u32).collect();
+    let step = |figures| Step { shape: label.into(), tokens, figures, ..Step::default() };
+
+    let mut figures = spread(&sequence.extend_with_expert_loads(&prompt)?);
+    let mut prefill = || sequence.clear().and_then(|()| sequence.extend(&prompt));
+    let time = median(PREFILLS, &mut prefill)?;
+    figures.insert(0, ("tokens_per_s", tokens as f64 / time.as_secs_f64()));
+    let mut outcome = Ok(());
+    let kernels = bench.kernel_totals(|| {
+        outcome = prefill();
+        Ok(())
+    })?;
+    bench.operator = "model-prefill";
+    bench.report(&step(figures), outcome.map(|()| time.as_secs_f64() * 1e6)?, &kernels)?;
+
+    sequence.next_token()?;
+    let seconds = median(DECODED - 1, &mut || sequence.next_token().map(drop))?.as_secs_f64();
+    bench.operator = "model-decode";
+    bench.report(&step(vec![("tokens_per_s", seconds.recip())]), seconds * 1e6, &Vec::new())
 }
 
 /// On the host's clock. Each step ends by reading a result back.
@@ -110,6 +116,9 @@ fn median(
 
 /// How evenly the worst layer routes. Tokens that crowd onto few experts would flatter the speed.
 fn spread(loads: &[Vec<usize>]) -> Vec<(&'static str, f64)> {
+    if loads.is_empty() {
+        return Vec::new();
+    }
     let busiest = |loads: &Vec<usize>| {
         (loads.iter().max().unwrap_or(&0) * loads.len()) as f64 / loads.iter().sum::<usize>() as f64
     };

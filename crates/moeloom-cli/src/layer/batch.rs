@@ -126,9 +126,10 @@ impl Batch {
             tensors.extend([
                 ("grad_hidden", by_token(&gradients.tokens)?),
                 ("grad_router", gradients.router.clone()),
-                ("grad_gate_up", gradients.gate_up.clone()),
-                ("grad_down", gradients.down.clone()),
             ]);
+            if let Some((gate_up, down)) = gradients.experts.clone() {
+                tensors.extend([("grad_gate_up", gate_up), ("grad_down", down)]);
+            }
         }
         Ok(write_tensors(path, tensors.iter().map(|(name, tensor)| (*name, tensor)))?)
     }

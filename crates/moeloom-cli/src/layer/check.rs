@@ -1,8 +1,9 @@
 //! Compares a sample of a step's results with the `f64` reference.
 
 use moeloom_autograd::{
-    DType, GradientRequest, MoeGradients, MoeLayer, Real, Result, Tensor, WeightGradient, with_real,
+    DType, GradientRequest, MoeLayer, Real, Result, Tensor, cast, copy, dequantize, with_real,
 };
+use moeloom_models::ExpertWeights;
 use moeloom_reference::{Experts, Layer, WeightOptions, relative_error};
 use rayon::prelude::*;
 
@@ -26,18 +27,9 @@ pub(super) struct SampleError {
     terms: usize,
 }
 
-/// The most relative error that a result may have.
-pub(super) fn bound(dtype: DType) -> f64 {
-    match dtype {
-        DType::BF16 => 1e-2,
-        DType::F16 => 2e-3,
-        _ => 1e-5,
-    }
-}
-
 impl SampleError {
-    pub(super) fn fails(&self, dtype: DType) -> bool {
-        !self.value.is_finite() || (self.value > bound(dtype) && self.terms >= CONCLUSIVE_TERMS)
+    pub(super) fn fails(&self, bound: f64) -> bool {
+        !self.value.is_finite() || (self.value > bound && self.terms >= CONCLUSIVE_TERMS)
     }
 }
 
@@ -54,18 +46,41 @@ pub(super) fn against_reference(
     }
     let LayerShape { hidden, intermediate, top_k, .. } = weights.shape;
     let ids: Vec<i64> = ids.iter().map(|&id| id.into()).collect();
-    with_real!("weights", batch.hidden.dtype(), T => {
-        let [router, gate_up, down] = weights.tensors.each_ref().map(Tensor::host::<T>);
+    let tensors = reference_weights(weights)?;
+    with_real!("weights", tensors[0].dtype(), T => {
+        let [router, gate_up, down] = tensors.each_ref().map(Tensor::host::<T>);
         let (router, gate_up, down) = (router?, gate_up?, down?);
         let experts = Experts { hidden, intermediate, gate_up: &gate_up, down: &down, variant: Default::default() };
         let reference = Layer { router: &router, experts, top_k, options: WeightOptions::softmax(weights.renormalize) };
         let check = Check { reference, weights, layer, batch, results, ids: &ids };
         let mut errors = check.by_token()?;
-        if let Some((grad, gradients)) = batch.grad_output.as_ref().zip(results.gradients.as_ref()) {
+        let of_experts = results.gradients.as_ref().and_then(|gradients| gradients.experts.as_ref());
+        if let Some((grad, gradients)) = batch.grad_output.as_ref().zip(of_experts) {
             errors.extend(check.by_unit(grad, gradients)?);
         }
         Ok(errors)
     })
+}
+
+/// `router`, `gate_up` and `down` in one dtype that holds them exactly.
+fn reference_weights(weights: &Weights) -> Result<[Tensor; 3]> {
+    let dtype = if weights.is_quantized() { DType::F32 } else { weights.router.dtype() };
+    let values = |stored: &moeloom_ops::Weights| match stored {
+        moeloom_ops::Weights::Plain(tensor) => cast(tensor, dtype),
+        moeloom_ops::Weights::Quantized(tensor) => dequantize(tensor, dtype),
+    };
+    let (gate_up, down) = match &weights.experts {
+        ExpertWeights::Fused { gate_up, down } => (values(gate_up)?, down),
+        ExpertWeights::Separate { gate, up, down } => {
+            let LayerShape { hidden, intermediate, experts, .. } = weights.shape;
+            let both = Tensor::empty(&[experts, 2 * intermediate, hidden], dtype, gate.device())?;
+            for (start, half) in [(0, gate), (intermediate, up)] {
+                copy(&values(half)?, &both.narrow(1, start, intermediate)?)?;
+            }
+            (both, down)
+        }
+    };
+    Ok([cast(&weights.router, dtype)?, gate_up, values(down)?])
 }
 
 struct Check<'a, T> {
@@ -145,7 +160,7 @@ impl<T: Real + Into<f64>> Check<'_, T> {
     }
 
     /// The experts' gradients over the whole batch, for some hidden units of some experts that have tokens.
-    fn by_unit(&self, grad: &Tensor, gradients: &MoeGradients) -> Result<[SampleError; 2]> {
+    fn by_unit(&self, grad: &Tensor, gradients: &(Tensor, Tensor)) -> Result<[SampleError; 2]> {
         let width = self.weights.shape.intermediate;
         let mut used = self.ids.to_vec();
         used.sort_unstable();
@@ -161,8 +176,7 @@ impl<T: Real + Into<f64>> Check<'_, T> {
 
         let [mut gate_up, mut down] = [(); 2].map(|()| (Vec::new(), Vec::new()));
         for (&expert, expected) in experts.iter().zip(expected) {
-            let (rows, columns) =
-                (gradients.gate_up.select(0, expert)?, gradients.down.select(0, expert)?);
+            let (rows, columns) = (gradients.0.select(0, expert)?, gradients.1.select(0, expert)?);
             for (&unit, expected) in units.iter().zip(expected) {
                 gate_up.0.extend(
                     [widen(&rows.select(0, unit)?)?, widen(&rows.select(0, width + unit)?)?]
@@ -196,13 +210,7 @@ fn router_gradient(layer: &MoeLayer, hidden: &[f64], grad: &[f64]) -> Result<Vec
         )
     };
     let (_, tape) = layer.forward(&tensor(hidden)?)?;
-    let frozen = WeightGradient::Frozen;
-    let request = GradientRequest {
-        tokens: false,
-        gate_up: frozen,
-        down: frozen,
-        ..GradientRequest::default()
-    };
+    let request = GradientRequest { tokens: false, ..GradientRequest::frozen_experts() };
     tape.backward_with(&tensor(grad)?, request)?.router.as_ref().map_or(Ok(Vec::new()), widen)
 }
 

@@ -11,10 +11,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use moeloom_autograd::{
-    DType, Device, MoeGradients, MoeLayer, RoutingOptions, SwiGluExperts, Tensor,
+    DType, Device, GradientRequest, MoeGradients, MoeLayer, Quantization, RoutingOptions, Tensor,
 };
+use moeloom_models::{ExpertWeights, MoeWeights};
 
 use self::batch::Batch;
 use crate::{hub::open_checkpoint, options::Target, random::Random, shape::LayerShape};
@@ -27,8 +28,8 @@ const TIMING: Duration = Duration::from_millis(500);
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// Take the weights from a checkpoint: a folder, or a Hugging Face id
-    #[arg(long, value_name = "DIR|HUB_ID", requires = "layer", conflicts_with = "shape")]
+    /// Take the weights from a checkpoint: a folder, a GGUF file, or a Hugging Face id
+    #[arg(long, value_name = "DIR|FILE|HUB_ID", requires = "layer", conflicts_with = "shape")]
     model: Option<PathBuf>,
     /// Which of the checkpoint's layers, from 0
     #[arg(long, value_name = "N", requires = "model")]
@@ -60,8 +61,8 @@ struct Weights {
     origin: String,
     shape: LayerShape,
     renormalize: bool,
-    /// `router`, `gate_up` and `down`.
-    tensors: [Tensor; 3],
+    router: Tensor,
+    experts: ExpertWeights,
 }
 
 /// What one step gives.
@@ -69,7 +70,22 @@ struct Results {
     output: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gradients: Option<MoeGradients>,
+    gradients: Option<Gradients>,
+}
+
+struct Gradients {
+    tokens: Tensor,
+    router: Tensor,
+    /// `gate_up` and `down`, unless the experts are quantised.
+    experts: Option<(Tensor, Tensor)>,
+}
+
+impl Gradients {
+    fn new(computed: MoeGradients<Option<Tensor>>) -> Result<Self> {
+        let MoeGradients { tokens, router, gate_up, down, .. } = computed;
+        let (tokens, router) = tokens.zip(router).context("a requested gradient is missing")?;
+        Ok(Self { tokens, router, experts: gate_up.zip(down) })
+    }
 }
 
 /// Runs the command.
@@ -77,6 +93,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (device, dtype) = (args.target.device()?, args.target.dtype);
     if let Some(output) = &args.output {
         crate::options::check_destination("--output", output, args.input.as_deref())?;
+        crate::options::check_destination("--output", output, args.model.as_deref())?;
     }
     let given = args.input.as_deref().map(|path| Batch::read(path, dtype)).transpose()?;
     let mut random = Random::new(args.seed, &Device::cpu());
@@ -93,16 +110,17 @@ pub fn run(args: &Args) -> Result<()> {
     let layer = weights.layer_on(&device)?;
     let (results, time) = match args.ranks {
         Some(count) => ranks::time_steps(out, &weights, &batch, &device, count)?,
-        None => time_steps(&layer, &batch.to_device(&device)?)?,
+        None => time_steps(&layer, &batch.to_device(&device)?, weights.request())?,
     };
-    report::speed(out, weights.shape, &batch, time)?;
+    report::speed(out, &weights, &batch, time)?;
     let ids = results.ids.to_vec::<u32>()?;
     let errors = check::against_reference(&weights, &layer, &batch, &results, &ids)?;
-    report::errors(out, &errors, dtype)?;
+    let bound = weights.bound(&device);
+    report::errors(out, &errors, bound)?;
     report::expert_load(out, &ids, weights.shape.experts)?;
     for error in &errors {
         ensure!(
-            !error.fails(dtype),
+            !error.fails(bound),
             "`{}` is {:.1e} from the reference, over the bound for {dtype}; values may be outside its range",
             error.name,
             error.value
@@ -117,18 +135,20 @@ pub fn run(args: &Args) -> Result<()> {
 
 impl Weights {
     fn seeded(shape: LayerShape, dtype: DType, random: &mut Random) -> Result<Self> {
-        let tensors = random.layer_weights(shape, dtype)?;
+        let [router, gate_up, down] = random.layer_weights(shape, dtype)?;
         Ok(Self {
             origin: format!("seeded weights of shape {shape}"),
             shape,
             renormalize: true,
-            tensors,
+            router,
+            experts: ExpertWeights::Fused { gate_up: gate_up.into(), down: down.into() },
         })
     }
 
     fn read(model: &Path, layer: usize, dtype: DType) -> Result<Self> {
         let mut checkpoint = open_checkpoint(model)?;
-        let weights = checkpoint.moe_weights(layer, dtype, &Device::cpu())?;
+        let MoeWeights { router, experts } =
+            checkpoint.moe_weights(layer, dtype, &Device::cpu())?;
         let config = checkpoint.moe_config()?;
         let remark = if config.shared_width.is_some() { ", without its shared expert" } else { "" };
         Ok(Self {
@@ -140,25 +160,62 @@ impl Weights {
                 config.top_k,
             ]),
             renormalize: config.renormalize,
-            tensors: [weights.router, weights.gate_up, weights.down],
+            router,
+            experts,
         })
     }
 
     fn layer_on(&self, device: &Device) -> Result<MoeLayer> {
-        let [router, gate_up, down] =
-            self.tensors.each_ref().map(|tensor| tensor.to_device(device));
+        let experts = self
+            .experts
+            .map(|weights| weights.to_device(device))?
+            .into_experts(self.router.dtype())?;
         let routing = RoutingOptions { top_k: self.shape.top_k, renormalize: self.renormalize };
-        Ok(MoeLayer::new(router?, SwiGluExperts::from_fused(gate_up?, down?)?, routing)?)
+        Ok(MoeLayer::new(self.router.to_device(device)?, experts, routing)?)
+    }
+
+    fn is_quantized(&self) -> bool {
+        self.experts.tensors().iter().any(|weights| weights.format().is_some())
+    }
+
+    /// The most relative error that a result may have.
+    fn bound(&self, device: &Device) -> f64 {
+        let mut formats = self.experts.tensors().into_iter().filter_map(|weights| weights.format());
+        let has_integers = formats.any(|format| format != Quantization::Fp8);
+        match self.router.dtype() {
+            DType::F32 => 1e-5,
+            // The products round their activations to 8 bits.
+            _ if has_integers && device.is_cpu() => 2.5e-2,
+            DType::F16 => 2e-3,
+            _ => 1e-2,
+        }
+    }
+
+    /// Every gradient that exists: quantised experts are frozen.
+    fn request(&self) -> GradientRequest<'static> {
+        if self.is_quantized() {
+            GradientRequest::frozen_experts()
+        } else {
+            GradientRequest::default()
+        }
     }
 }
 
 /// The last step's results, and the median time of the steps after the first.
-fn time_steps(layer: &MoeLayer, batch: &Batch) -> Result<(Results, Duration)> {
+fn time_steps(
+    layer: &MoeLayer,
+    batch: &Batch,
+    request: GradientRequest<'_>,
+) -> Result<(Results, Duration)> {
     let mut times = Vec::new();
     loop {
         let start = Instant::now();
         let (output, tape) = layer.forward(&batch.hidden)?;
-        let gradients = batch.grad_output.as_ref().map(|grad| tape.backward(grad)).transpose()?;
+        let gradients = batch
+            .grad_output
+            .as_ref()
+            .map(|grad| Gradients::new(tape.backward_with(grad, request)?))
+            .transpose()?;
         output.device().synchronize()?;
         times.push(start.elapsed());
         let warm = &mut times[1..];

@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::Result;
-use moeloom_autograd::{DType, Device, MoeGradients, RoutingOptions, SwiGluExperts, Tensor};
+use moeloom_autograd::{DType, Device, RoutingOptions, Tensor};
 use moeloom_parallel::{Fifo, FifoOptions, ParallelMoeLayer, Sharding, Transport};
 
-use super::{Batch, Results, Weights};
+use super::{Batch, Gradients, Results, Weights};
 
 /// All ranks must take the same number of steps, so it cannot depend on their timing.
 const STEPS: usize = 4;
@@ -64,13 +64,13 @@ fn run_rank(
     let share = |tensor: &Tensor, own: std::ops::Range<usize>| {
         tensor.narrow(0, own.start, own.len())?.to_device(&device)
     };
-    let [router, gate_up, down] = &weights.tensors;
     let own = sharding.experts_of(rank);
-    let experts = SwiGluExperts::from_fused(share(gate_up, own.clone())?, share(down, own)?)?;
+    let experts =
+        weights.experts.map(|all| all.narrow(0, own.start, own.len())?.to_device(&device))?;
     let routing = RoutingOptions { top_k: weights.shape.top_k, renormalize: weights.renormalize };
     let layer = ParallelMoeLayer::new(
-        router.to_device(&device)?,
-        experts,
+        weights.router.to_device(&device)?,
+        experts.into_experts(weights.router.dtype())?,
         routing,
         &transport,
         batch.tokens(),
@@ -81,8 +81,12 @@ fn run_rank(
     loop {
         let start = Instant::now();
         let (output, tape) = layer.forward(&mut transport, &hidden)?;
-        let gradients =
-            grad.as_ref().map(|grad| tape.backward(&mut transport, grad)).transpose()?;
+        let gradients = grad
+            .as_ref()
+            .map(|grad| {
+                Gradients::new(tape.backward_with(&mut transport, grad, weights.request())?)
+            })
+            .transpose()?;
         device.synchronize()?;
         times.push(start.elapsed());
         if times.len() == STEPS {
@@ -107,18 +111,22 @@ fn concatenate<'a>(parts: impl Iterator<Item = &'a Tensor>) -> Result<Tensor> {
 }
 
 /// The router's gradient is the sum of the ranks', as an all-reduce would give.
-fn join_gradients(ranks: &[&MoeGradients]) -> Result<MoeGradients> {
+fn join_gradients(ranks: &[&Gradients]) -> Result<Gradients> {
     let mut router = vec![0.0; ranks[0].router.elements()];
     for rank in ranks {
         router.iter_mut().zip(rank.router.to_f32()?).for_each(|(sum, value)| *sum += value);
     }
     let like = &ranks[0].router;
-    Ok(MoeGradients {
+    let experts: Option<Vec<_>> = ranks.iter().map(|rank| rank.experts.as_ref()).collect();
+    let join = |ranks: Vec<&(Tensor, Tensor)>| -> Result<_> {
+        Ok((
+            concatenate(ranks.iter().map(|rank| &rank.0))?,
+            concatenate(ranks.iter().map(|rank| &rank.1))?,
+        ))
+    };
+    Ok(Gradients {
         tokens: concatenate(ranks.iter().map(|rank| &rank.tokens))?,
         router: Tensor::from_f32(&router, like.shape(), like.dtype(), &Device::cpu())?,
-        gate_up: concatenate(ranks.iter().map(|rank| &rank.gate_up))?,
-        down: concatenate(ranks.iter().map(|rank| &rank.down))?,
-        gate_up_bias: None,
-        down_bias: None,
+        experts: experts.map(join).transpose()?,
     })
 }

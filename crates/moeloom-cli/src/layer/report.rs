@@ -5,12 +5,9 @@ use std::{
     time::Duration,
 };
 
-use moeloom_core::{DType, Device};
+use moeloom_core::Device;
 
-use super::{
-    Batch, Weights,
-    check::{SampleError, bound},
-};
+use super::{Batch, Weights, check::SampleError};
 use crate::shape::LayerShape;
 
 const CHART_WIDTH: usize = 64;
@@ -31,28 +28,42 @@ pub(super) fn heading(
         out,
         "        {top_k} of {experts} experts, {intermediate} wide, on tokens {hidden} wide"
     )?;
+    if weights.is_quantized() {
+        let stored = weights.experts.tensors().into_iter();
+        let mut formats: Vec<_> = stored
+            .map(|weights| {
+                weights.format().map_or(batch.hidden.dtype().name(), |format| format.name())
+            })
+            .collect();
+        formats.dedup();
+        writeln!(out, "        stored as {}", formats.join(" and "))?;
+    }
     writeln!(out, "tokens  {} in {}", batch.tokens(), batch.hidden.dtype())
 }
 
 pub(super) fn speed(
     out: &mut dyn Write,
-    shape: LayerShape,
+    weights: &Weights,
     batch: &Batch,
     time: Duration,
 ) -> Result<()> {
-    let (passes, products) =
-        if batch.grad_output.is_some() { ("forward and backward", 3.0) } else { ("forward", 1.0) };
-    let tflops =
-        products * shape.forward_flops(batch.tokens()) / time.as_secs_f64().max(1e-9) / 1e12;
+    let (passes, products) = match batch.grad_output {
+        None => ("forward", 1.0),
+        Some(_) if weights.is_quantized() => ("forward and backward, with frozen experts", 2.0),
+        Some(_) => ("forward and backward", 3.0),
+    };
+    let tflops = products * weights.shape.forward_flops(batch.tokens())
+        / time.as_secs_f64().max(1e-9)
+        / 1e12;
     writeln!(out, "time    {time:.2?} {passes}, {tflops:.3} TFLOP/s")
 }
 
-pub(super) fn errors(out: &mut dyn Write, errors: &[SampleError], dtype: DType) -> Result<()> {
+pub(super) fn errors(out: &mut dyn Write, errors: &[SampleError], bound: f64) -> Result<()> {
     if !errors.is_empty() {
-        writeln!(out, "\nrelative error against the f64 reference (bound {:.0e})", bound(dtype))?;
+        writeln!(out, "\nrelative error against the f64 reference (bound {bound:e})")?;
     }
     for error @ SampleError { name, value, sample, .. } in errors {
-        let verdict = match (error.fails(dtype), *value > bound(dtype)) {
+        let verdict = match (error.fails(bound), *value > bound) {
             (true, _) => "FAILED",
             (false, true) => "over, but too small a sample to judge",
             (false, false) => "ok",

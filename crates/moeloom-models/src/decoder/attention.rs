@@ -1,21 +1,26 @@
 //! An attention layer, with optional norms of queries and keys and an optional output gate.
 
 use moeloom_ops::{
-    KeyValues, Tensor, causal_gqa, head_rms_norm_into, linear, put_rows, scale_add_into,
+    KeyValues, Tensor, Weights, causal_gqa, head_rms_norm_into, linear, put_rows, scale_add_into,
     sigmoid_gate_elements_into, text_rope,
 };
 
-use super::{Columns, ModelConfig, Pass, config::AttentionConfig, merge_heads};
-use crate::{Result, loader::Loader};
+use super::{
+    Columns, ModelConfig, Pass, config::AttentionConfig, merge_heads, projection::Projection,
+};
+use crate::{
+    Result,
+    loader::{Loader, divides_at},
+};
 
 pub(super) struct Attention {
     config: AttentionConfig,
     eps: f32,
     /// Gates if any, queries, keys and values. In that order one call turns the queries and keys,
     /// and one caches the keys and values.
-    projection: Tensor,
+    projection: Projection,
     norms: Option<[Tensor; 2]>,
-    output: Tensor,
+    output: Weights,
 }
 
 impl Attention {
@@ -24,27 +29,18 @@ impl Attention {
             (model.attention, model.hidden);
         let name = |part: &str| format!("{layer}self_attn.{part}.weight");
         let halves = 1 + usize::from(config.has_gate);
-        let stored = loader.source.tensor(&name("q_proj"), &[halves * heads * width, hidden])?;
-        let [row, column] = [0, 1].map(|axis| stored.strides()[axis]);
-        // In each stored head, the queries come before the gates.
-        let half = |index: usize| {
-            stored.as_strided(
-                &[heads, width, hidden],
-                &[halves * width * row, row, column],
-                index * width * row,
-            )
-        };
-        let mut parts = (0..halves).rev().map(half).collect::<moeloom_ops::Result<Vec<_>>>()?;
+        let queries = loader.source.weights(&name("q_proj"), &[halves * heads * width, hidden])?;
+        let mut parts =
+            if config.has_gate { gates_first(loader, queries, config)? } else { vec![queries] };
         for part in ["k_proj", "v_proj"] {
-            parts.push(loader.source.tensor(&name(part), &[kv_heads * width, hidden])?);
+            parts.push(loader.source.weights(&name(part), &[kv_heads * width, hidden])?);
         }
         let mut norm = |part| loader.parameters(&name(part), &[width], model.norm_factor);
         let norms = if config.has_norms { Some([norm("q_norm")?, norm("k_norm")?]) } else { None };
         Ok(Self {
             config,
             eps: model.eps,
-            projection: loader
-                .joined(&parts, &[(halves * heads + 2 * kv_heads) * width, hidden])?,
+            projection: Projection::load(loader, &parts)?,
             norms,
             output: loader.whole(&name("o_proj"), &[hidden, heads * width])?,
         })
@@ -59,7 +55,7 @@ impl Attention {
     ) -> moeloom_ops::Result<Tensor> {
         let AttentionConfig { heads, kv_heads, width, rope, has_gate, query_scale, .. } =
             self.config;
-        let projected = linear(x, &self.projection)?;
+        let projected = self.projection.apply(x)?;
         let mut columns = Columns::new(&projected);
         let gate = has_gate.then(|| columns.take_heads(heads, width)).transpose()?;
         let all = columns.take_heads(heads + 2 * kv_heads, width)?;
@@ -84,4 +80,15 @@ impl Attention {
         }
         linear(&merge_heads(&mixed)?, &self.output)
     }
+}
+
+/// Every head's gate, then every head's queries. Each stored head has its queries before its gate.
+fn gates_first(
+    loader: &Loader<'_>,
+    stored: Weights,
+    AttentionConfig { heads, width, .. }: AttentionConfig,
+) -> Result<Vec<Weights>> {
+    let stored = if divides_at(&stored, width) { stored } else { loader.decoded(&stored)?.into() };
+    let pieces = [1, 0].into_iter().flat_map(|half| (0..heads).map(move |head| 2 * head + half));
+    pieces.map(|piece| Ok(stored.narrow(0, piece * width, width)?)).collect()
 }

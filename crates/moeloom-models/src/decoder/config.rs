@@ -1,11 +1,11 @@
 //! What `config.json` says about a whole decoder.
 
-use moeloom_ops::RopeOptions;
+use moeloom_ops::{HeadOrder, Quantization, RopeOptions};
 use serde_json::Value;
 
 use crate::{
     Error, MoeConfig, Result,
-    config::{field, required, size, text_config},
+    config::{field, quantization, required, size, text_config},
 };
 
 const MODEL_TYPES: [&str; 6] =
@@ -29,6 +29,8 @@ pub struct ModelConfig {
     pub context: usize,
     /// The experts, unless every layer is dense.
     pub moe: Option<MoeConfig>,
+    /// The format of the layers' large matrices, by `config.json`. A GGUF file has one for each tensor.
+    pub quantization: Option<Quantization>,
     pub(super) hidden: usize,
     /// For each layer, whether it mixes tokens by the delta rule and not by attention.
     pub(super) is_recurrent: Vec<bool>,
@@ -39,6 +41,9 @@ pub struct ModelConfig {
     pub(super) eps: f32,
     /// Turns a stored norm weight into a factor.
     pub(super) norm_factor: fn(f32) -> f32,
+    /// Turns the stored `A_log` into the delta rule's rate of decay.
+    pub(super) decay_rate: fn(f32) -> f32,
+    pub(super) head_order: HeadOrder,
     pub(super) ties_head: bool,
     /// Granite's factors on embeddings, on what joins the residual, and on logits.
     pub(super) multipliers: [f32; 3],
@@ -105,6 +110,9 @@ impl ModelConfig {
             dense_width: if has_dense { size(config, "intermediate_size")? } else { 0 },
             eps: positive(config, "rms_norm_eps", Some(1e-6))? as f32,
             norm_factor: if is_hybrid { |weight| 1.0 + weight } else { |weight| weight },
+            decay_rate: |a_log| -a_log.exp(),
+            head_order: HeadOrder::Grouped,
+            quantization: quantization(outer)?,
             ties_head: field(outer, "tie_word_embeddings")?
                 .or(field(config, "tie_word_embeddings")?)
                 .unwrap_or(false),
@@ -117,6 +125,17 @@ impl ModelConfig {
             is_recurrent,
             moe,
         })
+    }
+
+    /// llama.cpp's converter stores the factors themselves, and reorders the value heads.
+    pub(crate) fn as_in_gguf(&self) -> Self {
+        let stored: fn(f32) -> f32 = |value| value;
+        Self {
+            norm_factor: stored,
+            decay_rate: stored,
+            head_order: HeadOrder::Tiled,
+            ..self.clone()
+        }
     }
 
     /// Checks that every id is in the vocabulary, and that they fit the context.

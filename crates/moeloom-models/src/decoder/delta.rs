@@ -1,23 +1,24 @@
 //! A gated delta layer: Qwen3.5's recurrent alternative to attention.
 
 use moeloom_ops::{
-    DeltaControls, DeltaRuleInputs, HeadOrder, Tensor, causal_conv1d_silu, gated_delta_controls,
-    gated_delta_rule, linear, rms_norm_gated_into,
+    DeltaControls, DeltaRuleInputs, HeadOrder, Tensor, Weights, causal_conv1d_silu,
+    gated_delta_controls, gated_delta_rule, linear, rms_norm_gated_into,
 };
 
-use super::{Columns, ModelConfig, config::DeltaConfig, merge_heads};
+use super::{Columns, ModelConfig, config::DeltaConfig, merge_heads, projection::Projection};
 use crate::{Result, loader::Loader};
 
 pub(super) struct Delta {
     config: DeltaConfig,
     eps: f32,
+    head_order: HeadOrder,
     /// The convolution's channels, the output gate, and the two controls.
-    projection: Tensor,
+    projection: Projection,
     taps: Tensor,
     ssm_a: Tensor,
     dt_bias: Tensor,
     norm: Tensor,
-    output: Tensor,
+    output: Weights,
 }
 
 impl Delta {
@@ -28,15 +29,16 @@ impl Delta {
         let (channels, values) = (config.channels(), value_heads * value_width);
         let parts = [("qkv", channels), ("z", values), ("a", value_heads), ("b", value_heads)];
         let stored = parts.iter().map(|&(part, rows)| {
-            loader.source.tensor(&name(&format!("in_proj_{part}.weight")), &[rows, hidden])
+            loader.source.weights(&name(&format!("in_proj_{part}.weight")), &[rows, hidden])
         });
         let stored = stored.collect::<Result<Vec<_>>>()?;
         Ok(Self {
             config,
             eps: model.eps,
-            projection: loader.joined(&stored, &[parts.iter().map(|part| part.1).sum(), hidden])?,
-            taps: loader.whole(&name("conv1d.weight"), &[channels, 1, taps])?.select(1, 0)?,
-            ssm_a: loader.parameters(&name("A_log"), &[value_heads], |a_log| -a_log.exp())?,
+            head_order: model.head_order,
+            projection: Projection::load(loader, &stored)?,
+            taps: loader.plain(&name("conv1d.weight"), &[channels, 1, taps])?.select(1, 0)?,
+            ssm_a: loader.parameters(&name("A_log"), &[value_heads], model.decay_rate)?,
             dt_bias: loader.parameters(&name("dt_bias"), &[value_heads], |bias| bias)?,
             norm: loader.parameters(&name("norm.weight"), &[value_width], |weight| weight)?,
             output: loader.whole(&name("out_proj.weight"), &[hidden, values])?,
@@ -51,7 +53,7 @@ impl Delta {
         state: &Tensor,
     ) -> moeloom_ops::Result<Tensor> {
         let DeltaConfig { key_heads, key_width, value_heads, value_width, .. } = self.config;
-        let projected = linear(x, &self.projection)?;
+        let projected = self.projection.apply(x)?;
         let mut columns = Columns::new(&projected);
         let convolved =
             causal_conv1d_silu(&columns.take(self.config.channels())?, &self.taps, window, None)?;
@@ -72,7 +74,7 @@ impl Delta {
             v,
             log_decay,
             beta,
-            head_order: HeadOrder::Grouped,
+            head_order: self.head_order,
             cu_seqlens: None,
         };
         let mixed = gated_delta_rule(inputs, state)?;

@@ -1,25 +1,26 @@
 //! The half of a layer that treats each token alone: experts, or a dense MLP.
 
 use moeloom_ops::{
-    DType, RoutingOptions, SwiGluExperts, Tensor, linear, linear_add_into, linear_into, route,
+    DType, RoutingOptions, SwiGluExperts, Tensor, Weights, linear, linear_add_into, route,
     swiglu_into,
 };
 
-use super::{Columns, ModelConfig, Pass};
+use super::{Columns, ModelConfig, Pass, projection::Projection};
 use crate::{MoeConfig, Result, loader::Loader, moe_weights::MoeNames};
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer, and it never moves")]
 pub(super) enum FeedForward {
-    Dense { gate: Tensor, up: Tensor, down: Tensor },
+    Dense { gate: Weights, up: Weights, down: Weights },
     Sparse(Sparse),
 }
 
 pub(super) struct Sparse {
-    /// The router, then any shared expert's gate, up and one logit: all that reads every token.
-    projection: Tensor,
+    /// Any shared expert's gate and up, the router, and the shared expert's logit. The last two are
+    /// neighbours because quantised checkpoints leave both plain.
+    projection: Projection,
     experts: SwiGluExperts,
     routing: RoutingOptions,
-    shared_down: Option<Tensor>,
+    shared_down: Option<Weights>,
 }
 
 impl FeedForward {
@@ -64,31 +65,34 @@ impl Sparse {
     ) -> Result<Self> {
         let (names, hidden) = (MoeNames::find(loader.source, config, index)?, config.hidden);
         let name = |part: &str| format!("{layer}mlp.shared_expert{part}.weight");
-        let (mut parts, mut shared_down) = (vec![names.router(loader.source)?], None);
-        if let Some(width) = config.shared_width {
-            for (part, rows) in [(".gate_proj", width), (".up_proj", width), ("_gate", 1)] {
-                parts.push(loader.source.tensor(&name(part), &[rows, hidden])?);
+        let router = loader.source.weights(&names.router(), &[config.experts, hidden])?;
+        let (parts, shared_down) = match config.shared_width {
+            None => (vec![router], None),
+            Some(width) => {
+                let mut read = |part, rows| loader.source.weights(&name(part), &[rows, hidden]);
+                let (gate, up) = (read(".gate_proj", width)?, read(".up_proj", width)?);
+                let parts = vec![gate, up, router, read("_gate", 1)?];
+                (parts, Some(loader.whole(&name(".down_proj"), &[hidden, width])?))
             }
-            shared_down = Some(loader.whole(&name(".down_proj"), &[hidden, width])?);
-        }
-        let [gate_up, down] = names.experts(loader)?;
+        };
         Ok(Self {
-            projection: loader
-                .joined(&parts, &[parts.iter().map(|part| part.shape()[0]).sum(), hidden])?,
-            experts: SwiGluExperts::from_fused(gate_up, down)?,
+            projection: Projection::load(loader, &parts)?,
+            experts: names.experts(loader)?.into_experts(loader.dtype)?,
             routing: RoutingOptions { top_k: config.top_k, renormalize: config.renormalize },
             shared_down,
         })
     }
 
     fn forward(&self, x: &Tensor, pass: &mut Pass<'_>) -> moeloom_ops::Result<Tensor> {
-        let (tokens, width) = (x.shape()[0], self.projection.shape()[0]);
+        let (tokens, width) = (x.shape()[0], self.projection.width());
         // Logits stay in f32, in rows that are aligned for the fastest kernels.
         let projected =
             Tensor::empty(&[tokens, width.next_multiple_of(8)], DType::F32, x.device())?
                 .narrow(1, 0, width)?;
-        linear_into(x, &self.projection, &projected)?;
+        self.projection.apply_into(x, &projected)?;
         let mut columns = Columns::new(&projected);
+        let width = self.shared_down.as_ref().map_or(0, |down| down.shape()[1]);
+        let (gate, up) = (columns.take(width)?, columns.take(width)?);
         let logits = columns.take(self.experts.count())?;
         if let Some(chosen) = &mut pass.chosen_experts {
             chosen.push(route(&logits, self.routing)?.expert_indices().clone());
@@ -97,10 +101,8 @@ impl Sparse {
             return self.experts.forward(x, &logits, self.routing);
         };
 
-        let width = down.shape()[1];
         let activations = Tensor::empty(&[tokens, width], x.dtype(), x.device())?;
-        let (gate, up, logit) = (columns.take(width)?, columns.take(width)?, columns.take(1)?);
-        swiglu_into(&gate, &up, Some(&logit), &activations)?;
+        swiglu_into(&gate, &up, Some(&columns.take(1)?), &activations)?;
         let output = self.experts.forward(x, &logits, self.routing)?;
         linear_add_into(&activations, down, &output).map(|()| output)
     }

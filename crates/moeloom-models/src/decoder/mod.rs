@@ -4,8 +4,11 @@ mod attention;
 mod config;
 mod delta;
 mod feed_forward;
+mod memory;
 mod model;
+mod projection;
 mod seeded;
+mod seeded_blocks;
 mod sequence;
 
 pub use config::ModelConfig;

@@ -1,19 +1,17 @@
 //! A model's weights, and one pass through its layers.
 
 use moeloom_ops::{
-    DType, Device, Tensor, add_rms_norm, linear_into, rms_norm, scale_add_into, take_rows,
+    DType, Device, Tensor, Weights, add_rms_norm, dequantize_rows, linear_into, rms_norm,
+    scale_add_into, take_rows,
 };
 
 use super::{
-    ModelConfig, Pass,
-    attention::Attention,
-    delta::Delta,
-    feed_forward::FeedForward,
-    seeded::{Seeded, Shapes},
+    ModelConfig, Pass, attention::Attention, delta::Delta, feed_forward::FeedForward,
+    memory::survey, seeded::Seeded, seeded_blocks::SeededBlocks,
 };
 use crate::{
-    Checkpoint, Error, Result,
-    loader::{Loader, PREFIXES, Source},
+    Checkpoint, Result,
+    loader::{Loader, PREFIXES},
 };
 
 const HEAD: &str = "lm_head.weight";
@@ -21,10 +19,11 @@ const HEAD: &str = "lm_head.weight";
 /// A decoder's weights on a device. Any number of [`Sequence`](crate::Sequence)s can share it.
 pub struct Model {
     config: ModelConfig,
-    embedding: Tensor,
+    dtype: DType,
+    embedding: Weights,
     layers: Vec<Layer>,
     norm: Tensor,
-    head: Tensor,
+    head: Weights,
 }
 
 struct Layer {
@@ -43,7 +42,7 @@ impl Model {
     /// Loads a checkpoint. `progress` is told the bytes done and the bytes in all.
     ///
     /// The size, and then every tensor's name and shape, are checked before any weight is read. On
-    /// the CPU most weights that are stored in `dtype` stay in the mapped files.
+    /// the CPU most weights that are quantised or stored in `dtype` stay in the mapped files.
     pub fn load(
         checkpoint: &mut Checkpoint,
         dtype: DType,
@@ -51,33 +50,36 @@ impl Model {
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Self> {
         let config = checkpoint.model_config()?;
-        config.check_fits(dtype, device, 0)?;
-        let (total, mut done) = (survey(&config, checkpoint, dtype)? as usize, 0);
+        checkpoint.check_fits(dtype, device, 0)?;
+        let source = checkpoint.source();
+        let total = survey(&config, source, dtype)?;
+        // Only the files tell which tensors were left unquantised.
+        config.check_room(total, dtype, device, 0)?;
+        let (total, mut done) = (total as usize, 0);
         let made = &mut |bytes| {
             done += bytes;
             progress(done, total);
         };
-        Self::assemble(
-            &config,
-            &mut Loader { source: checkpoint, dtype, device: Some(device), made },
-        )
+        Self::assemble(&config, &mut Loader { source, dtype, device: Some(device), made })
     }
 
     /// A model of random weights, for timing an architecture whose checkpoint is not at hand.
     ///
     /// They are cut from `noise`, a vector of deviation 1 that gives the dtype and the device. It
-    /// needs 8 values for each row of the tallest tensor.
+    /// needs 8 values for each row of the tallest tensor. With [`ModelConfig::quantization`], the
+    /// large matrices are random blocks of that format.
     pub fn seeded(config: &ModelConfig, noise: &Tensor) -> Result<Self> {
         let (dtype, device) = (noise.dtype(), noise.device());
         config.check_fits(dtype, device, 0)?;
-        let source = &mut Seeded { noise, made: 0 };
+        let source =
+            &mut Seeded { noise, made: 0, blocks: config.quantization.map(SeededBlocks::new) };
         Self::assemble(
             config,
             &mut Loader { source, dtype, device: Some(device), made: &mut |_| {} },
         )
     }
 
-    fn assemble(config: &ModelConfig, loader: &mut Loader<'_>) -> Result<Self> {
+    pub(super) fn assemble(config: &ModelConfig, loader: &mut Loader<'_>) -> Result<Self> {
         let mut prefix = PREFIXES[0];
         for candidate in PREFIXES {
             if loader.source.contains(&format!("{candidate}embed_tokens.weight"))? {
@@ -109,6 +111,7 @@ impl Model {
         let head = if is_tied { embedding.clone() } else { loader.whole(HEAD, &table)? };
         Ok(Self {
             config: config.clone(),
+            dtype: loader.dtype,
             embedding,
             layers,
             norm: norm(loader, format!("{prefix}norm.weight"))?,
@@ -126,9 +129,9 @@ impl Model {
         self.embedding.device()
     }
 
-    /// The dtype of weights and activations.
+    /// The dtype of activations, and of weights that are not quantised.
     pub fn dtype(&self) -> DType {
-        self.embedding.dtype()
+        self.dtype
     }
 
     /// The normalised last hidden states `[T,H]` of `ids [T]`. It advances each layer's `states`.
@@ -140,7 +143,10 @@ impl Model {
     ) -> moeloom_ops::Result<Tensor> {
         let ([embedding_scale, residual_scale, _], eps) =
             (self.config.multipliers, self.config.eps);
-        let residual = &take_rows(&self.embedding, ids)?;
+        let residual = &match &self.embedding {
+            Weights::Plain(table) => take_rows(table, ids)?,
+            Weights::Quantized(table) => dequantize_rows(table, ids, self.dtype)?,
+        };
         if embedding_scale != 1.0 {
             scale_add_into(residual, embedding_scale, None, residual)?;
         }
@@ -179,61 +185,4 @@ impl Model {
         }
         Ok(logits)
     }
-}
-
-/// Checks every tensor's name and shape. Returns the bytes that the model takes.
-fn survey(config: &ModelConfig, source: &mut dyn Source, dtype: DType) -> Result<u128> {
-    let mut total = 0;
-    Model::assemble(
-        config,
-        &mut Loader { source, dtype, device: None, made: &mut |bytes| total += bytes as u128 },
-    )?;
-    Ok(total)
-}
-
-impl ModelConfig {
-    /// Checks that the weights and one sequence of `tokens` tokens fit the device's free memory.
-    pub fn check_fits(&self, dtype: DType, device: &Device, tokens: usize) -> Result<()> {
-        let states = self.state_shapes(dtype, tokens).into_iter().flatten();
-        let bytes = |(shape, dtype): (Vec<usize>, DType)| {
-            shape.iter().fold(dtype.size() as u128, |bytes, &extent| bytes * extent as u128)
-        };
-        let needed = survey(self, &mut Shapes, dtype)? + states.map(bytes).sum::<u128>();
-        match free_memory(device)? {
-            Some(free) if needed > free as u128 => {
-                Err(Error::TooLarge { needed, free, device: device.to_string() })
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// What each layer remembers of a sequence: a KV cache, or the convolution's and the delta rule's states.
-    pub(super) fn state_shapes(
-        &self,
-        dtype: DType,
-        tokens: usize,
-    ) -> Vec<Vec<(Vec<usize>, DType)>> {
-        let (attention, delta) = (self.attention, self.delta);
-        let of_layer = |&is_recurrent: &bool| match is_recurrent {
-            false => vec![(vec![tokens, 2 * attention.kv_heads * attention.width], dtype)],
-            true => vec![
-                (vec![delta.channels(), delta.taps - 1], DType::F32),
-                (vec![delta.value_heads, delta.value_width, delta.key_width], DType::F32),
-            ],
-        };
-        self.is_recurrent.iter().map(of_layer).collect()
-    }
-}
-
-/// The bytes that can still be allocated, where the system tells.
-#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-fn free_memory(device: &Device) -> Result<Option<usize>> {
-    #[cfg(feature = "cuda")]
-    if let Some(cuda) = device.as_cuda() {
-        return Ok(Some(cuda.memory()?.0));
-    }
-    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kilobytes =
-        report.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
-    Ok(kilobytes.and_then(|count| count.trim().parse::<usize>().ok()).map(|count| count * 1024))
 }

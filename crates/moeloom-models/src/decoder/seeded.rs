@@ -1,22 +1,34 @@
 //! Weights that come from no file: seeded ones for timing, and bare shapes for sizing.
 
-use moeloom_ops::{DType, Tensor, scale_add_into};
+use moeloom_ops::{DType, Quantization, Tensor, Weights, scale_add_into};
 
+use super::seeded_blocks::SeededBlocks;
 use crate::{
     Result,
-    loader::{Source, placeholder},
+    loader::{Source, placeholder, quantized_placeholder},
 };
 
-/// Every tensor that is asked for, as a placeholder. It claims no optional one.
-pub(super) struct Shapes;
+/// Whether published checkpoints in `format` quantise the tensor `name`.
+fn is_quantized(name: &str, format: Quantization) -> bool {
+    let is_any = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+    (is_any(&["_proj", "_linear"]) && !is_any(&["in_proj_a", "in_proj_b"]))
+        || (is_any(&["embed_tokens", "lm_head"]) && format != Quantization::Fp8)
+}
+
+/// Every tensor that is asked for, as a placeholder, for a checkpoint in this format.
+pub(super) struct Shapes(pub Option<Quantization>);
 
 impl Source for Shapes {
-    fn contains(&mut self, _: &str) -> Result<bool> {
-        Ok(false)
+    /// It claims no optional tensor but a separate gate, which suits FP8 experts of any width.
+    fn contains(&mut self, name: &str) -> Result<bool> {
+        Ok(name.ends_with("experts.gate_proj"))
     }
 
-    fn tensor(&mut self, _: &str, shape: &[usize]) -> Result<Tensor> {
-        placeholder(shape, DType::F32)
+    fn weights(&mut self, name: &str, shape: &[usize]) -> Result<Weights> {
+        match self.0.filter(|&format| is_quantized(name, format)) {
+            Some(format) => quantized_placeholder(shape, format),
+            None => placeholder(shape, DType::F32).map(Weights::from),
+        }
     }
 }
 
@@ -25,6 +37,8 @@ impl Source for Shapes {
 pub(super) struct Seeded<'a> {
     pub noise: &'a Tensor,
     pub made: usize,
+    /// Makes the quantised tensors, if there are any.
+    pub blocks: Option<SeededBlocks>,
 }
 
 /// The distance between the windows of neighbouring rows, which keeps them aligned.
@@ -35,7 +49,7 @@ impl Source for Seeded<'_> {
         Ok(false)
     }
 
-    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    fn weights(&mut self, name: &str, shape: &[usize]) -> Result<Weights> {
         let (width, elements) = (shape[shape.len() - 1], shape.iter().product::<usize>());
         if name.ends_with("norm.weight") {
             return Ok(Tensor::from_f32(
@@ -43,7 +57,8 @@ impl Source for Seeded<'_> {
                 shape,
                 self.noise.dtype(),
                 self.noise.device(),
-            )?);
+            )?
+            .into());
         }
         // Layers add little to the embedding, as at the start of training, so that tokens stay
         // distinct and spread over the experts.
@@ -53,6 +68,11 @@ impl Source for Seeded<'_> {
         let gain = if joins_residual { 0.05 } else { 1.0 };
         let deviation =
             if name.contains("embed_tokens") { 1.0 } else { gain / (width as f32).sqrt() };
+        if let Some(blocks) =
+            self.blocks.as_mut().filter(|blocks| is_quantized(name, blocks.format()))
+        {
+            return blocks.make(shape, deviation, self.noise.device());
+        }
 
         let rows = elements / width;
         let room = self.noise.elements().saturating_sub(rows * SHIFT + width) / SHIFT;
@@ -61,6 +81,6 @@ impl Source for Seeded<'_> {
         let windows = self.noise.as_strided(&[rows, width], &[SHIFT, 1], start)?;
         let scaled = Tensor::empty(&[rows, width], windows.dtype(), windows.device())?;
         scale_add_into(&windows, deviation, None, &scaled)?;
-        Ok(scaled.reshape(shape)?)
+        Ok(scaled.reshape(shape)?.into())
     }
 }

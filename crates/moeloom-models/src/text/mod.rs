@@ -1,13 +1,14 @@
 //! Text to tokens and back, with a checkpoint's own tokenizer and chat template.
 
 mod chat;
+pub(crate) mod vocabulary;
 
 use std::{fs, path::PathBuf};
 
 use serde_json::Value;
 
 use self::chat::render;
-use crate::{Checkpoint, Error, Result};
+use crate::{Checkpoint, Error, Result, checkpoint::Store, folder::Folder};
 
 /// A checkpoint's tokenizer and chat template.
 pub struct Tokenizer {
@@ -22,8 +23,22 @@ fn failed(error: tokenizers::Error) -> Error {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, and any `tokenizer_config.json` and `chat_template.jinja`.
+    /// Reads a GGUF file's vocabulary and template, or else `tokenizer.json` and any
+    /// `tokenizer_config.json` and `chat_template.jinja`.
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
+        match &checkpoint.store {
+            Store::Folder(folder) => Self::from_folder(folder),
+            Store::Gguf(file) if vocabulary::is_present(file) => {
+                vocabulary::build(file).map_err(|problem| file.error(problem))
+            }
+            Store::Gguf(file) => Err(Error::MissingFile {
+                checkpoint: file.path().display().to_string(),
+                name: "tokenizer".into(),
+            }),
+        }
+    }
+
+    fn from_folder(checkpoint: &Folder) -> Result<Self> {
         let path = checkpoint.file("tokenizer.json")?;
         let mut inner =
             tokenizers::Tokenizer::from_file(&path).map_err(|error| Error::file(&path, error))?;

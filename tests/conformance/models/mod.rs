@@ -1,5 +1,9 @@
 //! Whole decoders, against the logits that `scripts/record_models.py` recorded from transformers.
 
+mod gguf;
+mod gguf_writer;
+mod quantized;
+
 use std::{collections::BTreeMap, fs};
 
 use moeloom_models::{Checkpoint, Model, ModelConfig, Sequence, write_tensors};
@@ -10,6 +14,7 @@ use crate::support::*;
 
 on_each_device![
     logits_match_transformers,
+    files_from_the_gguf_converter_match_transformers,
     any_chunking_gives_the_same_logits,
     decoding_agrees_with_prefill,
     refused_calls_change_nothing,
@@ -28,7 +33,7 @@ struct Recording {
 }
 
 fn recordings() -> impl Iterator<Item = Recording> {
-    include_str!("models.jsonl").lines().map(|line| serde_json::from_str(line).unwrap())
+    include_str!("recordings.jsonl").lines().map(|line| serde_json::from_str(line).unwrap())
 }
 
 fn weights(shape: &[usize], seed: usize) -> Tensor {
@@ -101,6 +106,39 @@ fn logits_match_transformers(device: &Device) -> Result<()> {
     for recording in recordings() {
         for dtype in DType::FLOATS {
             let model = recording.load(dtype, device);
+            let logits =
+                Sequence::new(&model, 20).unwrap().extend_with_logits(&recording.prompt).unwrap();
+            recording.assert_logits(&logits, 0, dtype);
+        }
+    }
+    Ok(())
+}
+
+/// Writes the files that `scripts/record_gguf.py` made of some of the recorded models.
+fn converted() -> TempDir {
+    macro_rules! files {
+        ($($name:literal),+) => { [$(($name, &include_bytes!(concat!("converted/", $name))[..])),+] };
+    }
+    let folder = TempDir::new().unwrap();
+    for (name, bytes) in files![
+        "granitemoe.gguf",
+        "qwen3moe.gguf",
+        "qwen35moe-00001-of-00002.gguf",
+        "qwen35moe-00002-of-00002.gguf",
+        "qwen35.gguf"
+    ] {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    folder
+}
+
+fn files_from_the_gguf_converter_match_transformers(device: &Device) -> Result<()> {
+    let (folder, names) =
+        (converted(), ["granitemoe", "qwen3moe", "qwen35moe-00001-of-00002", "qwen35"]);
+    for (recording, name) in recordings().step_by(2).zip(names) {
+        let checkpoint = &mut Checkpoint::open(folder.path().join(format!("{name}.gguf"))).unwrap();
+        for dtype in DType::FLOATS {
+            let model = Model::load(checkpoint, dtype, device, &mut |_, _| {}).unwrap();
             let logits =
                 Sequence::new(&model, 20).unwrap().extend_with_logits(&recording.prompt).unwrap();
             recording.assert_logits(&logits, 0, dtype);
