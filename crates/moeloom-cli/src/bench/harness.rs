@@ -3,12 +3,13 @@
 use std::{
     fmt::Display,
     io::Write,
+    path::PathBuf,
     str::FromStr,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow};
-use moeloom_core::{DType, Device};
+use moeloom_core::{DType, Device, Quantization};
 use serde_json::json;
 
 use super::Args;
@@ -68,6 +69,14 @@ impl Bench {
     /// The token counts asked for, or else `defaults`.
     pub(super) fn tokens(&self, defaults: &[usize]) -> Vec<usize> {
         if self.args.tokens.is_empty() { defaults.to_vec() } else { self.args.tokens.clone() }
+    }
+
+    pub(super) fn model(&self) -> Option<PathBuf> {
+        self.args.model.clone()
+    }
+
+    pub(super) fn quantization(&self) -> Option<Quantization> {
+        self.args.quantization
     }
 
     pub(super) fn is_skewed(&self) -> bool {
@@ -157,6 +166,7 @@ impl Bench {
                 "device": self.device.to_string(), "hardware": self.device.hardware(), "us": round(micros),
                 "tflops": tflops, "gb_per_s": gb_per_s, "bytes": (step.bytes > 0).then_some(step.bytes),
                 "saved_mib": step.saved_bytes.map(|bytes| round(bytes as f64 / f64::from(1 << 20))),
+                "quantization": self.args.quantization.map(Quantization::name),
                 "skewed": self.args.skewed.then_some(true), "portable": self.args.portable.then_some(true),
                 "kernels": self.args.kernels.then(|| kernels.collect::<Vec<_>>()),
             });
@@ -167,7 +177,9 @@ impl Bench {
             return Ok(writeln!(out, "{line}")?);
         }
         if !std::mem::replace(&mut self.has_heading, true) {
-            writeln!(out, "{} ({}), {}", self.device.hardware(), self.device, self.dtype)?;
+            let weights = self.args.quantization.map(|format| format!(", weights in {format}"));
+            let weights = weights.unwrap_or_default();
+            writeln!(out, "{} ({}), {}{weights}", self.device.hardware(), self.device, self.dtype)?;
             writeln!(
                 out,
                 "{:<22} {:<18} {:>7} {:>10} {:>8} {:>8}",

@@ -9,8 +9,10 @@ mod skew;
 mod small;
 mod steps;
 
-use anyhow::{Result, bail};
-use moeloom_core::{GemmPath, Tuning};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use moeloom_core::{GemmPath, Quantization, Tuning};
 
 use self::harness::Bench;
 use crate::options::Target;
@@ -27,6 +29,8 @@ const OPERATORS: &[&[Operator]] = &[
     model::OPERATORS,
 ];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
+/// The operators that follow `--quantization`.
+const QUANTIZED_OPERATORS: &[&str] = &["model"];
 
 /// Time operators
 #[derive(clap::Args)]
@@ -39,6 +43,12 @@ pub struct Args {
     /// The sizes: for the layer's operators a name or H,I,E,K. May be repeated
     #[arg(long = "shape", value_name = "SHAPE")]
     shapes: Vec<String>,
+    /// Time this checkpoint as a whole model: a folder, a GGUF file, or a Hugging Face id
+    #[arg(long, value_name = "DIR|FILE|HUB_ID", conflicts_with_all = ["shapes", "quantization"])]
+    model: Option<PathBuf>,
+    /// Make the seeded weights quantised: fp8, q8_0, q4_k, q5_k or q6_k
+    #[arg(long, value_name = "FORMAT")]
+    quantization: Option<Quantization>,
     /// The token counts, such as 1,64,2048
     #[arg(long, value_delimiter = ',')]
     tokens: Vec<usize>,
@@ -68,9 +78,17 @@ pub fn run(args: Args) -> Result<()> {
         bail!("--portable and --kernels need a GPU, and the device is the CPU");
     }
     let names = match &args.operators[..] {
+        [] if args.model.is_some() => vec!["model".into()],
         [] => DEFAULT_OPERATORS.map(String::from).into(),
         names => names.to_vec(),
     };
+    for name in &names {
+        ensure!(args.model.is_none() || name == "model", "--model does not apply to {name}");
+        ensure!(
+            args.quantization.is_none() || QUANTIZED_OPERATORS.contains(&name.as_str()),
+            "--quantization does not apply to {name}"
+        );
+    }
     let mut bench = Bench::new(args, device);
     for name in names {
         if let Some((name, time)) = operators().find(|operator| operator.0 == name) {
