@@ -21,6 +21,7 @@ fn run(bytes: &[u8]) -> Result<u32> {
     let checkpoint = &mut open(bytes)?;
     let model = Model::load(checkpoint, BF16, &Device::cpu(), &mut |_, _| {})?;
     let mut sequence = Sequence::new(&model, 8)?;
+    sequence.extend(&[1])?;
     checkpoint.end_tokens()?;
     sequence.extend(&Tokenizer::read(checkpoint)?.encode_chat("b")?)?;
     sequence.next_token()

@@ -233,7 +233,7 @@ fn seeded_models_run_in_every_format(device: &Device) -> Result<()> {
         let model = Model::seeded(&config, &noise).unwrap();
         let logits = f64s(&Sequence::new(&model, 16).unwrap().extend_with_logits(&PROMPT).unwrap());
         let variance = logits.iter().map(|logit| logit * logit).sum::<f64>() / logits.len() as f64;
-        assert!((0.25..16.0).contains(&variance), "{format}: {variance}");
+        assert!((0.25..4.0).contains(&variance), "{format}: {variance}");
     }
     Ok(())
 }

@@ -17,11 +17,12 @@ const PERIOD: usize = 1 << 22;
 pub(super) struct SeededBlocks {
     format: Quantization,
     runs: HashMap<u32, (Vec<u8>, f32)>,
+    made: usize,
 }
 
 impl SeededBlocks {
     pub(super) fn new(format: Quantization) -> Self {
-        Self { format, runs: HashMap::new() }
+        Self { format, runs: HashMap::new(), made: 0 }
     }
 
     pub(super) fn format(&self) -> Quantization {
@@ -39,6 +40,10 @@ impl SeededBlocks {
             .runs
             .entry(deviation.to_bits())
             .or_insert_with(|| random_blocks(format, deviation));
+        // Each tensor starts at a block of its own, so that no two are alike.
+        self.made += 1;
+        let first = self.made * 104_729 % (run.len() / format.block_bytes()) * format.block_bytes();
+        let run = [&run[first..], &run[..first]].concat();
         quantized(format, shape, |shape, dtype| {
             let count = shape.iter().product();
             if dtype == DType::F32 {
