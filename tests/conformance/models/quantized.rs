@@ -233,7 +233,9 @@ fn seeded_models_run_in_every_format(device: &Device) -> Result<()> {
         let model = Model::seeded(&config, &noise).unwrap();
         let logits = f64s(&Sequence::new(&model, 16).unwrap().extend_with_logits(&PROMPT).unwrap());
         let variance = logits.iter().map(|logit| logit * logit).sum::<f64>() / logits.len() as f64;
-        assert!((0.25..4.0).contains(&variance), "{format}: {variance}");
+        // Independent weights would give 4. Those of a random Q4_K or Q5_K block share their
+        // minimums, which makes it up to 11 times that.
+        assert!((2.0..50.0).contains(&variance), "{format}: {variance}");
     }
     Ok(())
 }
