@@ -29,7 +29,7 @@ mod text;
 
 pub use checkpoint::Checkpoint;
 pub use config::MoeConfig;
-pub use decoder::{Model, ModelConfig, Sequence};
+pub use decoder::{Model, ModelConfig, SeededBlocks, Sequence};
 pub use error::{Error, Result};
 pub use expert_weights::ExpertWeights;
 pub use folder::Files;

@@ -1,7 +1,11 @@
 //! The whole layer: inference, and forward plus backward.
 
 use anyhow::Result;
-use moeloom_autograd::{MoeLayer, RoutingOptions, SwiGluExperts, Tensor, Workspace, copy};
+use moeloom_autograd::{
+    GradientRequest, MoeLayer, QuantizedTensor, RoutingOptions, SwiGluExperts, Tensor, Weights,
+    Workspace, copy,
+};
+use moeloom_models::SeededBlocks;
 
 use super::{
     Operator,
@@ -16,16 +20,45 @@ pub(super) fn shapes(bench: &Bench) -> Result<Vec<LayerShape>> {
     bench.shapes(&[if bench.device.is_cpu() { "granite-1b" } else { "qwen3.5-35b" }])
 }
 
-/// Layers with routers of their own. Their experts are copies, which are quicker to make.
-fn layers(bench: &mut Bench, shape: LayerShape, count: usize) -> Result<Vec<MoeLayer>> {
-    let [_, gate_up, down] = bench.random.layer_weights(shape, bench.dtype)?;
-    let duplicate = |weights: &Tensor| {
-        let twin = Tensor::empty(weights.shape(), weights.dtype(), weights.device())?;
-        copy(weights, &twin).map(|()| twin)
+/// `gate_up` and `down`.
+fn expert_weights(bench: &mut Bench, shape: LayerShape) -> Result<[Weights; 2]> {
+    let Some(format) = bench.quantization() else {
+        let [_, gate_up, down] = bench.random.layer_weights(shape, bench.dtype)?;
+        return Ok([gate_up.into(), down.into()]);
     };
-    let mut experts = vec![SwiGluExperts::from_fused(gate_up.clone(), down.clone())?];
+    let LayerShape { hidden, intermediate, experts, .. } = shape;
+    let mut blocks = SeededBlocks::new(format);
+    let mut make = |rows, depth: usize| {
+        blocks.make(&[experts, rows, depth], (depth as f32).sqrt().recip(), &bench.device)
+    };
+    Ok([make(intermediate.saturating_mul(2), hidden)?, make(hidden, intermediate)?])
+}
+
+fn duplicate(weights: &Weights) -> Result<Weights> {
+    let twin = |tensor: &Tensor| {
+        let twin = Tensor::empty(tensor.shape(), tensor.dtype(), tensor.device())?;
+        copy(tensor, &twin).map(|()| twin)
+    };
+    Ok(match weights {
+        Weights::Plain(tensor) => twin(tensor)?.into(),
+        Weights::Quantized(stored) => match stored.scales() {
+            Some(scales) => QuantizedTensor::from_fp8(twin(stored.data())?, twin(scales)?)?.into(),
+            None => QuantizedTensor::from_blocks(stored.format(), twin(stored.data())?)?.into(),
+        },
+    })
+}
+
+/// Layers with routers of their own. Their experts are copies, which are quicker to make.
+fn layers(
+    bench: &mut Bench,
+    shape: LayerShape,
+    [gate_up, down]: [Weights; 2],
+    count: usize,
+) -> Result<Vec<MoeLayer>> {
+    let join = |gate_up, down| SwiGluExperts::from_fused_weights(gate_up, down, bench.dtype);
+    let mut experts = vec![join(gate_up.clone(), down.clone())?];
     for _ in 1..count {
-        experts.push(SwiGluExperts::from_fused(duplicate(&gate_up)?, duplicate(&down)?)?);
+        experts.push(join(duplicate(&gate_up)?, duplicate(&down)?)?);
     }
     let bias = bench.is_skewed().then(|| skew::logit_bias(shape)).transpose()?;
     let layer = |experts| {
@@ -52,9 +85,12 @@ fn tokens(bench: &mut Bench, shape: LayerShape, count: usize) -> Result<Tensor> 
 fn infer(bench: &mut Bench) -> Result<()> {
     for shape in shapes(bench)? {
         let row_bytes = shape.hidden * bench.dtype.size();
-        let expert_bytes = row_bytes.saturating_mul(shape.intermediate).saturating_mul(3);
-        let layers =
-            layers(bench, shape, bench.copies(expert_bytes.saturating_mul(shape.top_k)).min(8))?;
+        let weights = expert_weights(bench, shape)?;
+        let expert_bytes = weights.iter().map(Weights::bytes).sum::<usize>() / shape.experts;
+        // Smaller weights take more copies to outgrow the caches.
+        let most = if bench.quantization().is_some() { 24 } else { 8 };
+        let copies = bench.copies(expert_bytes.saturating_mul(shape.top_k)).min(most);
+        let layers = layers(bench, shape, weights, copies)?;
         for count in bench.tokens(&[1, 64, 2048]) {
             let inputs: Vec<_> =
                 layers.iter().map(|_| tokens(bench, shape, count)).collect::<Result<_>>()?;
@@ -84,19 +120,26 @@ fn infer(bench: &mut Bench) -> Result<()> {
 
 fn train(bench: &mut Bench) -> Result<()> {
     for shape in shapes(bench)? {
-        let layer = layers(bench, shape, 1)?.remove(0);
+        let weights = expert_weights(bench, shape)?;
+        let layer = layers(bench, shape, weights, 1)?.remove(0);
+        let (request, passes) = match bench.quantization() {
+            Some(_) => (GradientRequest::frozen_experts(), 2.0),
+            None => (GradientRequest::default(), 3.0),
+        };
         for count in bench.tokens(&[if bench.device.is_cpu() { 2048 } else { 16384 }]) {
             let input = tokens(bench, shape, count)?;
             let grad = bench.random.normal(&[count, shape.hidden], bench.dtype, 1.0)?;
             let step = Step {
                 shape: shape.to_string(),
                 tokens: count,
-                flops: 3.0 * shape.forward_flops(count),
+                flops: passes * shape.forward_flops(count),
                 sustained: true,
                 saved_bytes: Some(layer.forward(&input)?.1.saved_bytes()),
                 ..Step::default()
             };
-            bench.time(step, 1, |_| layer.forward(&input)?.1.backward(&grad).map(drop))?;
+            bench.time(step, 1, |_| {
+                layer.forward(&input)?.1.backward_with(&grad, request).map(drop)
+            })?;
         }
     }
     Ok(())

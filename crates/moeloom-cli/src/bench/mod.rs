@@ -30,7 +30,7 @@ const OPERATORS: &[&[Operator]] = &[
 ];
 const DEFAULT_OPERATORS: [&str; 2] = ["moe-infer", "moe-train"];
 /// The operators that follow `--quantization`.
-const QUANTIZED_OPERATORS: &[&str] = &["model"];
+const QUANTIZED_OPERATORS: &[&str] = &["moe-infer", "moe-train", "model"];
 
 /// Time operators
 #[derive(clap::Args)]

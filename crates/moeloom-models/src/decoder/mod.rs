@@ -13,6 +13,7 @@ mod sequence;
 
 pub use config::ModelConfig;
 pub use model::Model;
+pub use seeded_blocks::SeededBlocks;
 pub use sequence::Sequence;
 
 use moeloom_ops::{Result, Tensor};

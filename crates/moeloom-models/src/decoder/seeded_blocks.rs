@@ -13,15 +13,16 @@ use crate::{Result, loader::quantized};
 /// About how many weights go by before they repeat.
 const PERIOD: usize = 1 << 22;
 
-/// Makes weights by repeating one run of random blocks for each deviation.
-pub(super) struct SeededBlocks {
+/// Makes quantised weights for timing, by repeating one run of random blocks for each deviation.
+pub struct SeededBlocks {
     format: Quantization,
     runs: HashMap<u32, (Vec<u8>, f32)>,
     made: usize,
 }
 
 impl SeededBlocks {
-    pub(super) fn new(format: Quantization) -> Self {
+    /// A source of weights in `format`.
+    pub fn new(format: Quantization) -> Self {
         Self { format, runs: HashMap::new(), made: 0 }
     }
 
@@ -29,7 +30,8 @@ impl SeededBlocks {
         self.format
     }
 
-    pub(super) fn make(
+    /// The next weights `[.., N, K]`, around 0 with about this standard deviation.
+    pub fn make(
         &mut self,
         shape: &[usize],
         deviation: f32,
