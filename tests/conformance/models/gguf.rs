@@ -63,6 +63,7 @@ fn settings_that_cannot_be_honoured_are_named() {
         ("general.architecture", json!("llama"), "is \"llama\", expected one of granitemoe"),
         ("general.alignment", json!(0), "`general.alignment`"),
         ("granitemoe.context_length", Value::Null, "`context_length` is missing"),
+        ("granitemoe.attention.head_count", json!([2, 2]), "an array of 2"),
         ("granitemoe.rope.scaling.type", json!("yarn"), "RoPE scaling (`yarn`)"),
         ("granitemoe.rope.dimension_count", json!(8), "turning 8 of a head's 16"),
         ("granitemoe.block_count", json!(2), "has no tensor `blk.1.attn_norm.weight`"),

@@ -76,7 +76,9 @@ impl Gguf {
         let layers = count("block_count").map(|blocks| blocks.saturating_sub(skipped));
         if let Some(layers) = layers {
             config["num_hidden_layers"] = json!(layers);
-            if let Value::Array(recurrent) = setting("attention.recurrent_layers") {
+            if let Value::Array(recurrent) =
+                self.array(&format!("{name}.attention.recurrent_layers"))
+            {
                 let kind =
                     |is: &Value| if is == true { "linear_attention" } else { "full_attention" };
                 config["layer_types"] = recurrent.iter().take(layers as usize).map(kind).collect();

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::encoding::Encoding;
 
-/// The header of a model with a quarter of a million tokens takes 11 MB.
+/// Many times what a vocabulary of a quarter of a million tokens takes.
 const MOST_BYTES: usize = 1 << 27;
 pub(super) const MOST_ENTRIES: usize = 1 << 16;
 const MOST_ITEMS: usize = 1 << 22;
@@ -81,15 +81,26 @@ impl Header {
         Ok(header)
     }
 
-    /// The value of `key`, or null. `file` is the one that was parsed.
+    /// The single value of `key`, or null. `file` is the one that was parsed.
+    ///
+    /// An array is only described: expanded, it could take many times its size in the file.
     pub(super) fn value(&self, file: &[u8], key: &str) -> Value {
-        let Some(entry) = self.metadata.get(key) else { return Value::Null };
-        let mut reader = Reader { file, position: entry.start };
-        let mut next = || reader.value(entry.kind).unwrap_or_default();
-        match entry.items {
-            Some(items) => (0..items).map(|_| next()).collect(),
-            None => next(),
+        match self.metadata.get(key) {
+            None => Value::Null,
+            Some(Entry { items: Some(items), .. }) => format!("an array of {items}").into(),
+            Some(&Entry { kind, start, .. }) => {
+                Reader { file, position: start }.value(kind).unwrap_or_default()
+            }
         }
+    }
+
+    /// Like [`value`](Self::value), with the items of an array.
+    pub(super) fn array(&self, file: &[u8], key: &str) -> Value {
+        let Some(&Entry { kind, items: Some(items), start }) = self.metadata.get(key) else {
+            return self.value(file, key);
+        };
+        let mut reader = Reader { file, position: start };
+        (0..items).map(|_| reader.value(kind).unwrap_or_default()).collect()
     }
 }
 

@@ -111,6 +111,11 @@ impl Gguf {
         self.first.value(key)
     }
 
+    /// Like [`value`](Self::value), for a key that may hold an array.
+    pub(crate) fn array(&self, key: &str) -> Value {
+        self.first.header.array(&self.first.bytes, key)
+    }
+
     pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(self.path(), problem)
     }

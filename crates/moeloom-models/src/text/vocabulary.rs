@@ -19,6 +19,8 @@ use crate::gguf::Gguf;
 
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
+/// The time to add tokens of those two types grows with the square of their number.
+const MOST_ADDED: usize = 8192;
 
 /// The special tokens that a chat template may use, and what the file calls them.
 const SPECIAL_TOKENS: [(&str, &str); 4] =
@@ -28,7 +30,7 @@ const END_TEXTS: [&str; 2] = ["<|im_end|>", "<|endoftext|>"];
 
 fn optional<T: DeserializeOwned>(file: &Gguf, key: &str) -> Result<Option<T>, String> {
     let key = format!("tokenizer.{key}");
-    serde_json::from_value(file.value(&key)).map_err(|error| format!("`{key}`: {error}"))
+    serde_json::from_value(file.array(&key)).map_err(|error| format!("`{key}`: {error}"))
 }
 
 fn required<T: DeserializeOwned>(file: &Gguf, key: &str) -> Result<T, String> {
@@ -80,7 +82,11 @@ pub(super) fn build(file: &Gguf) -> tokenizers::Result<Tokenizer> {
     let added = tokens.iter().zip(kinds).filter(|(_, kind)| [CONTROL, USER_DEFINED].contains(kind));
     let added =
         added.map(|(token, kind)| AddedToken::from(token, kind == CONTROL).normalized(false));
-    inner.add_tokens(&added.collect::<Vec<_>>());
+    let added: Vec<_> = added.take(MOST_ADDED + 1).collect();
+    if added.len() > MOST_ADDED {
+        return Err(format!("its special tokens are over the limit of {MOST_ADDED}").into());
+    }
+    inner.add_tokens(&added);
 
     let special = |kind: &str| -> Result<Option<(&str, u32)>, String> {
         let Some(id) = optional::<u32>(file, &format!("ggml.{kind}_token_id"))? else {
