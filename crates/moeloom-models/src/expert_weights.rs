@@ -4,6 +4,10 @@ use moeloom_ops::{DType, Result, SwiGluExperts, Weights};
 
 /// The weights of a layer's routed experts, plain or quantised.
 #[derive(Clone, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is one for each layer, and only while it loads"
+)]
 pub enum ExpertWeights {
     /// Gate and up in one tensor.
     Fused {
