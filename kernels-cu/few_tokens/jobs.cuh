@@ -2,27 +2,14 @@
 // which is quicker than waiting for one more kernel to share it.
 #pragma once
 
+#include "../common/weights.cuh"
 #include "../routing/weights.cuh"
 #include "quick_select.cuh"
+#include "readers.cuh"
 
 namespace moeloom {
 
 constexpr uint32_t kMaxSlots = 128;
-
-// Read through a shuffle, so that the compiler knows that branches on it keep the warp together.
-__device__ __forceinline__ uint32_t warp_index() {
-  return __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-}
-
-struct Weights {
-  const char* data;
-  uint64_t pitch;  // bytes
-  uint64_t expert_pitch;
-
-  __device__ __forceinline__ const char* row(uint32_t expert, uint32_t index) const {
-    return data + expert * expert_pitch + index * pitch;
-  }
-};
 
 struct FewTokensParams {
   Weights gate, up, down;
@@ -37,6 +24,7 @@ struct FewTokensParams {
   uint64_t output_stride;
   uint32_t token_count, hidden, width, experts, top_k, renormalize;
   uint32_t input_rows;  // the most slots in a job: 1 to 4
+  Scales gate_scales, up_scales, down_scales;
 };
 
 // One pass over an expert's weights, for some of the slots that chose it.

@@ -31,6 +31,8 @@ mod nccl;
 mod properties;
 mod quantized;
 mod quantized_experts;
+#[cfg(feature = "cuda")]
+mod quantized_on_gpus;
 mod ranks;
 mod records;
 mod reductions;

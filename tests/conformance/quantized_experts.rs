@@ -42,7 +42,10 @@ impl Case {
                 return Ok((Weights::from(columns), plain.to_f32()?));
             };
             let quantized = rng.quantized(format, &shape, deviation, device)?;
-            decoded(&quantized).map(|values| (quantized.into(), values))
+            // Products in floating point take each weight as the dtype rounds it.
+            let held = if rounds_to_bytes(Some(format), dtype, device) { F32 } else { dtype };
+            let values = Tensor::from_f32(&decoded(&quantized)?, &shape, held, &Device::cpu())?;
+            values.to_f32().map(|values| (quantized.into(), values))
         };
         let (down, down_values) = weights(formats[2], [hidden, width])?;
         let (experts, gate_up_values) = if fused {

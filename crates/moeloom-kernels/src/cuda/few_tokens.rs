@@ -1,35 +1,29 @@
 //! Launches the kernels of `kernels-cu/few_tokens`.
 
 use moeloom_core::{
-    GemmPath, Result, Tensor,
+    GemmPath, Result, WeightsRef,
     cuda::{Access, Image, Launch},
 };
 
-use super::{Gpu, dequantize::plain};
+use super::{
+    Gpu,
+    weights::{MAX_STREAMED_WIDTH, Matrices, can_stream, rows_start_on, stage_bytes, suffix},
+};
 use crate::few_tokens::{FewTokens, Routing, Sizes};
 
-static IMAGE: Image = image!("few_tokens/layer");
+static PLAIN: Image = image!("few_tokens/layer");
+static QUANTIZED: Image = image!("quantized/few_tokens");
 
 const MAX_TOKENS: usize = 16;
 const MAX_SLOTS: usize = 128;
 const SLOTS_PER_JOB: usize = 3;
-/// Keeps byte offsets within a row, and across the activations, in 32 bits.
-const MAX_WIDTH: usize = 1 << 20;
 /// Covers the kernels' static shared memory.
 const RESERVED_BYTES: usize = 8 << 10;
 
 #[repr(C)]
-struct Weights {
-    data: u64,
-    pitch: u64,
-    expert_pitch: u64,
-}
-
-#[repr(C)]
 struct Params {
-    gate: Weights,
-    up: Weights,
-    down: Weights,
+    /// Gate, up and down.
+    matrices: [Matrices; 3],
     tokens: u64,
     token_pitch: u64,
     logits: u64,
@@ -46,28 +40,24 @@ struct Params {
     top_k: u32,
     renormalize: u32,
     input_rows: u32,
+    scales: [Matrices; 3],
 }
 
 /// Whether every row is dense and made of whole, aligned 16-byte chunks.
-fn has_aligned_rows(tensor: &Tensor) -> bool {
+fn has_aligned_rows(matrices: WeightsRef<'_>) -> bool {
+    let tensor = match matrices {
+        WeightsRef::Plain(tensor) => tensor,
+        WeightsRef::Quantized(tensor) => return can_stream(tensor),
+    };
     let last = tensor.shape().len() - 1;
-    let steps_evenly =
-        |axis: usize| tensor.shape()[axis] == 1 || tensor.strides()[axis].is_multiple_of(8);
-    tensor.address().is_multiple_of(16)
+    rows_start_on(tensor, 16)
         && tensor.is_dense_along(last)
-        && (8..=MAX_WIDTH).contains(&tensor.shape()[last])
+        && (8..=MAX_STREAMED_WIDTH).contains(&tensor.shape()[last])
         && tensor.shape()[last].is_multiple_of(8)
-        && (0..last).all(steps_evenly)
-}
-
-fn read_weights<'a>(access: &mut Access<'a>, weights: &'a Tensor) -> Result<Weights> {
-    let pitch = |axis: usize| (weights.strides()[axis] as u64).wrapping_mul(2);
-    Ok(Weights { data: access.read(weights)?, pitch: pitch(1), expert_pitch: pitch(0) })
 }
 
 pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result<bool> {
     let Sizes { tokens, hidden, width, experts, top_k } = sizes;
-    let (gate, up, down) = (plain(job.gate)?, plain(job.up)?, plain(job.down)?);
     let (dtype, slots) = (job.tokens.dtype(), tokens * top_k);
     let (logits, renormalize, given) = match job.routing {
         Routing::Softmax { logits, renormalize, .. } => (Some(logits), renormalize, None),
@@ -82,17 +72,18 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         && (1..=MAX_TOKENS).contains(&tokens)
         && slots <= MAX_SLOTS
         && (tokens <= SLOTS_PER_JOB || rarely_repeats)
-        && [job.tokens, gate, up, down].into_iter().all(has_aligned_rows);
+        && job.gate.format() == job.up.format()
+        && [job.tokens.into(), job.gate, job.up, job.down].into_iter().all(has_aligned_rows);
     if !applies {
         return Ok(false);
     }
 
     let input_rows = tokens.min(SLOTS_PER_JOB);
     let access = &mut Access::new(gpu.cuda);
+    let mut read = |weights| Matrices::with_scales(access, weights);
+    let stored = [read(job.gate)?, read(job.up)?, read(job.down)?];
     let params = Params {
-        gate: read_weights(access, gate)?,
-        up: read_weights(access, up)?,
-        down: read_weights(access, down)?,
+        matrices: stored.map(|[values, _]| values),
         tokens: access.read(job.tokens)?,
         token_pitch: (job.tokens.strides()[0] as u64).wrapping_mul(2),
         logits: access.read_optional(logits)?,
@@ -109,25 +100,33 @@ pub(crate) fn try_run(gpu: Gpu<'_>, job: &FewTokens<'_>, sizes: Sizes) -> Result
         top_k: top_k as u32,
         renormalize: renormalize.into(),
         input_rows: input_rows as u32,
+        scales: stored.map(|[_, scales]| scales),
     };
 
-    let stage_bytes = (16 + input_rows) * 256;
     let most_jobs = slots.min((slots + experts * (input_rows - 1)) / input_rows);
-    let down_fits = (gpu.properties().shared_memory - RESERVED_BYTES) / (3 * stage_bytes);
-    let down_warps = most_jobs.min(down_fits).clamp(MAX_SLOTS / 32, 8);
     let (swiglu, warps, stages) = if tokens > 1 { ("swiglu_8", 8, 3) } else { ("swiglu_4", 4, 5) };
     let launches = [
-        (swiglu, (most_jobs * width / 8).min(gpu.multiprocessors()), warps, stages),
-        ("down", hidden.div_ceil(16), down_warps, 3),
+        (
+            swiglu,
+            job.gate.format(),
+            (most_jobs * width / 8).min(gpu.multiprocessors()),
+            warps,
+            stages,
+        ),
+        ("down", job.down.format(), hidden.div_ceil(16), most_jobs, 3),
     ];
-    for (name, blocks, warps, stages) in launches {
-        let launch = Launch {
-            shared_memory: warps * stages * stage_bytes,
-            ..Launch::new(blocks, 32 * warps)
-        };
+    for (name, format, blocks, warps, stages) in launches {
+        let ring_bytes = stages * stage_bytes(format, input_rows);
+        let fitting = (gpu.properties().shared_memory - RESERVED_BYTES) / ring_bytes;
+        let warps = warps.min(fitting).clamp(MAX_SLOTS / 32, 8);
+        let launch =
+            Launch { shared_memory: warps * ring_bytes, ..Launch::new(blocks, 32 * warps) };
+        let image = if format.is_some() { &QUANTIZED } else { &PLAIN };
         // SAFETY: the shapes and the alignment are checked, the slots fit the job list, and the
         // kernels skip ids that are not below `experts`.
-        unsafe { gpu.launch(&IMAGE, &format!("few_{name}_{dtype}"), launch, &params)? };
+        unsafe {
+            gpu.launch(image, &format!("few_{name}_{}", suffix(format, dtype)), launch, &params)?
+        };
     }
     Ok(true)
 }

@@ -5,10 +5,14 @@ use moeloom_core::{
     cuda::{Access, Image, Launch},
 };
 
-use super::{Gpu, dequantize::plain};
+use super::{
+    Gpu,
+    weights::{Matrices, decodes_vectors, rows_start_on, suffix},
+};
 use crate::matvec::LANES;
 
-static IMAGE: Image = image!("reductions/matvec");
+static PLAIN: Image = image!("reductions/matvec");
+static QUANTIZED: Image = image!("quantized/matvec");
 
 const WARPS: usize = 4;
 /// With fewer rows than this for each multiprocessor, a warp to a row leaves too few loads in flight.
@@ -25,6 +29,7 @@ struct Params {
     width: u32,
     output_is_f32: u32,
     accumulates: u32,
+    scales: Matrices,
 }
 
 pub(crate) fn matvec(
@@ -34,12 +39,20 @@ pub(crate) fn matvec(
     output: &Tensor,
     accumulate: bool,
 ) -> Result<()> {
-    let weights = plain(weights)?;
-    let ([rows, width], dtype) = (weights.dims("weights")?, weights.dtype());
+    let ([rows, width], dtype) = (weights.dims("weights")?, x.dtype());
+    let (image, stored_size, suits_warps) = match weights {
+        WeightsRef::Plain(plain) => {
+            let is_aligned =
+                dtype.size() == 2 && rows_start_on(plain, 16) && width.is_multiple_of(8);
+            (&PLAIN, dtype.size(), is_aligned && rows >= ROWS_FOR_WARPS * gpu.multiprocessors())
+        }
+        WeightsRef::Quantized(quantized) => (&QUANTIZED, 1, decodes_vectors(quantized)),
+    };
     let mut access = Access::new(&gpu);
+    let [stored, scales] = Matrices::with_scales(&mut access, weights)?;
     let params = Params {
-        weights: access.read(weights)?,
-        row_stride: weights.strides()[0],
+        weights: stored.data,
+        row_stride: stored.pitch as usize / stored_size,
         x: access.read(x)?,
         output: access.write(output)?,
         output_stride: output.strides()[0],
@@ -47,16 +60,16 @@ pub(crate) fn matvec(
         width: width as u32,
         output_is_f32: (output.dtype() == DType::F32).into(),
         accumulates: accumulate.into(),
+        scales,
     };
-    let aligned = (params.weights | params.x).is_multiple_of(16)
-        && (params.row_stride | width).is_multiple_of(8);
-    let (kernel, launch) =
-        if dtype.size() == 2 && aligned && rows >= ROWS_FOR_WARPS * gpu.multiprocessors() {
-            ("matvec_by_warp", Launch::new(rows.div_ceil(WARPS), 32 * WARPS))
-        } else {
-            ("matvec_by_block", Launch::new(rows, LANES))
-        };
+    let (kernel, launch) = if suits_warps && params.x.is_multiple_of(16) {
+        ("matvec_by_warp", Launch::new(rows.div_ceil(WARPS), 32 * WARPS))
+    } else {
+        ("matvec_by_block", Launch::new(rows, LANES))
+    };
     // SAFETY: `Params` mirrors `MatvecParams`, the entry point checked the shapes, and vectors are
     // used only where they are aligned.
-    unsafe { gpu.launch(&IMAGE, &format!("{kernel}_{dtype}"), launch, &params) }
+    unsafe {
+        gpu.launch(image, &format!("{kernel}_{}", suffix(weights.format(), dtype)), launch, &params)
+    }
 }

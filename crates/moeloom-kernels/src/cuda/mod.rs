@@ -38,6 +38,7 @@ pub(crate) mod rope;
 pub(crate) mod routing;
 pub(crate) mod rows;
 pub(crate) mod sharding;
+mod weights;
 
 use moeloom_core::{Tuning, cuda::CudaDevice};
 

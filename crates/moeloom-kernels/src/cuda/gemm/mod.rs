@@ -4,6 +4,7 @@ mod choice;
 mod hopper;
 mod portable;
 mod product;
+mod quantized;
 mod thin;
 
 use moeloom_core::{
@@ -15,7 +16,7 @@ use self::{
     choice::Kernel,
     product::{Epilogue, Form, Groups, Output, Product, Stack},
 };
-use super::{Gpu, dequantize::plain};
+use super::Gpu;
 use crate::{
     gemm::{Operand, Projection, SwiGlu, SwiGluBackward, WeightGradient},
     packing::Packing,
@@ -23,34 +24,22 @@ use crate::{
 
 static PARTIAL_SUMS: Image = image!("gemm/partial_sums");
 
-/// Returns how many weight rows a block's tile has.
-fn run(gpu: Gpu<'_>, product: &Product) -> Result<usize> {
-    match choice::choose(
+fn choose(gpu: Gpu<'_>, product: &Product) -> Kernel {
+    choice::choose(
         product,
         gpu.properties().is_hopper(),
         gpu.multiprocessors(),
         gpu.tuning.gemm_path,
-    ) {
+    )
+}
+
+/// Returns how many weight rows a block's tile has.
+fn launch(gpu: Gpu<'_>, product: &Product, kernel: Kernel) -> Result<usize> {
+    match kernel {
         Kernel::Hopper(tile) => hopper::launch(gpu, product, tile).map(|()| tile.features),
         Kernel::Portable => portable::launch(gpu, product).map(|()| portable::SIDE),
         Kernel::Thin(tile) => thin::launch(gpu, product, tile).map(|()| tile[1]),
     }
-}
-
-fn read_groups<'a>(
-    access: &mut Access<'a>,
-    packing: Option<&'a Packing>,
-    operand: Operand<'_>,
-) -> Result<Groups> {
-    let rows = packing.map_or(operand.values.shape()[0], Packing::rows);
-    Ok(Groups {
-        offsets: access.read_optional(packing.map(Packing::offsets))?,
-        count: packing.map_or(1, Packing::experts),
-        rows,
-        uniform_rows: rows,
-        row_tokens: access
-            .read_optional(packing.filter(|_| operand.by_token).map(Packing::row_tokens))?,
-    })
 }
 
 fn read_rows<'a>(access: &mut Access<'a>, rows: &'a Tensor) -> Result<Stack> {
@@ -76,63 +65,83 @@ fn store_into(output: &Tensor) -> Epilogue {
     if output.dtype() == DType::F32 { Epilogue::StoreF32 } else { Epilogue::Store }
 }
 
-fn projection<'a>(
-    access: &mut Access<'a>,
+/// What a projection multiplies.
+#[derive(Clone, Copy)]
+struct Factors<'a> {
     packing: Option<&'a Packing>,
     input: Operand<'a>,
-    (first, second): (&'a Tensor, Option<&'a Tensor>),
-    output: Output,
-) -> Result<Product> {
-    let second = second.unwrap_or(first);
-    let transposed = !(first.is_dense_along(2) && second.is_dense_along(2));
-    let mut stack = |weights| Ok(Stack::new(access.read(weights)?, weights, transposed));
-    let weights = [stack(first)?, stack(second)?];
-    let depths = [first.shape()[2], input.values.shape()[1] - first.shape()[2]];
-    Ok(Product {
-        dtype: first.dtype(),
-        form: Form::Projection {
-            input: read_rows(access, input.values)?,
-            weights,
-            transposed,
-            depths,
-        },
-        groups: read_groups(access, packing, input)?,
-        features: first.shape()[1],
-        output,
-    })
+    first: WeightsRef<'a>,
+    /// `up` in SwiGLU, and otherwise the rest of the sum.
+    second: Option<WeightsRef<'a>>,
+    /// Whether the weights are `[G,K,N]`.
+    transposed: bool,
 }
 
-/// Plain weights as `[G,N,K]`.
-fn oriented(weights: WeightsRef<'_>, transposed: bool) -> Result<Tensor> {
-    let weights = plain(weights)?;
-    if transposed { weights.transpose(1, 2) } else { Ok(weights.clone()) }
+impl<'a> Factors<'a> {
+    /// Returns how many weight rows a block's tile has.
+    fn multiply(self, gpu: Gpu<'_>, output: Output) -> Result<usize> {
+        let (Some(first), Some(second)) =
+            (self.first.plain(), self.second.unwrap_or(self.first).plain())
+        else {
+            return quantized::project(gpu, self, output);
+        };
+        let (first, second) = (self.orient(first)?, self.orient(second)?);
+        let access = &mut Access::new(gpu.cuda);
+        let product = self.product(access, (&first, Some(&second)), output)?;
+        launch(gpu, &product, choose(gpu, &product))
+    }
+
+    /// Weights as `[G,N,K]`.
+    fn orient(self, weights: &Tensor) -> Result<Tensor> {
+        if self.transposed { weights.transpose(1, 2) } else { Ok(weights.clone()) }
+    }
+
+    /// The product with these oriented weights.
+    fn product(
+        self,
+        access: &mut Access<'a>,
+        (first, second): (&'a Tensor, Option<&'a Tensor>),
+        output: Output,
+    ) -> Result<Product> {
+        let (second, input) = (second.unwrap_or(first), self.input.values);
+        let transposed = !(first.is_dense_along(2) && second.is_dense_along(2));
+        let mut stack = |weights| Ok(Stack::new(access.read(weights)?, weights, transposed));
+        let weights = [stack(first)?, stack(second)?];
+        let depths = [first.shape()[2], input.shape()[1] - first.shape()[2]];
+        Ok(Product {
+            dtype: first.dtype(),
+            form: Form::Projection {
+                input: read_rows(access, input)?,
+                weights,
+                transposed,
+                depths,
+            },
+            groups: Groups::read(access, self.packing, self.input)?,
+            features: first.shape()[1],
+            output,
+        })
+    }
 }
 
 pub(crate) fn project(gpu: Gpu<'_>, job: Projection<'_>) -> Result<()> {
-    let weights = oriented(job.weights, job.transposed)?;
-    let more = job.more_weights.map(|more| oriented(more, job.transposed)).transpose()?;
+    let Projection { packing, input, weights: first, more_weights: second, transposed, .. } = job;
     let access = &mut Access::new(gpu.cuda);
-    let scatter = job.packing.filter(|_| job.output_by_slot).map(Packing::row_slots);
+    let scatter = packing.filter(|_| job.output_by_slot).map(Packing::row_slots);
     let output = Output {
         row_slots: access.read_optional(scatter)?,
         ..write_output(access, store_into(job.output), job.output, job.output.shape()[1])?
     };
-    let product = projection(access, job.packing, job.input, (&weights, more.as_ref()), output)?;
-    run(gpu, &product).map(drop)
+    Factors { packing, input, first, second, transposed }.multiply(gpu, output).map(drop)
 }
 
 pub(crate) fn swiglu(gpu: Gpu<'_>, job: SwiGlu<'_>) -> Result<()> {
     let access = &mut Access::new(gpu.cuda);
     let output = write_output(access, Epilogue::SwiGlu, job.activations, job.gate.shape()[1])?
         .with_activations(access.write_optional(job.pre_activations)?, 0);
-    let product = projection(
-        access,
-        Some(job.packing),
-        job.input,
-        (plain(job.gate)?, Some(plain(job.up)?)),
-        output,
-    )?;
-    run(gpu, &product).map(drop)
+    let (packing, input) = (Some(job.packing), job.input);
+    Factors { packing, input, first: job.gate, second: Some(job.up), transposed: false }
+        .multiply(gpu, output)
+        .map(drop)
 }
 
 /// A part of each row's ⟨G, A⟩ for every tile across it, at the narrowest tile.
@@ -141,9 +150,8 @@ pub(crate) fn swiglu_backward_scratch(_: Gpu<'_>, rows: usize, width: usize) -> 
 }
 
 pub(crate) fn swiglu_backward(gpu: Gpu<'_>, job: SwiGluBackward<'_>) -> Result<()> {
-    let down_transposed = &oriented(job.down, true)?;
     let access = &mut Access::new(gpu.cuda);
-    let width = down_transposed.shape()[1];
+    let width = job.down.shape()[2];
     let output = Output {
         row_slots: access.read(job.packing.row_slots())?,
         slot_weights: access.read(job.weights)?,
@@ -152,8 +160,9 @@ pub(crate) fn swiglu_backward(gpu: Gpu<'_>, job: SwiGluBackward<'_>) -> Result<(
     };
     let weighted = access.write_optional(job.weighted_activations)?;
     let output = output.with_activations(access.read(job.pre_activations)?, weighted);
-    let product = projection(access, Some(job.packing), job.grad, (down_transposed, None), output)?;
-    let tile_features = run(gpu, &product)?;
+    let (packing, input) = (Some(job.packing), job.grad);
+    let factors = Factors { packing, input, first: job.down, second: None, transposed: true };
+    let tile_features = factors.multiply(gpu, output)?;
     let Some(grad_weights) = job.grad_weights else { return Ok(()) };
     let parts = Parts {
         address: output.dots,
@@ -172,7 +181,7 @@ pub(crate) fn weight_gradient(gpu: Gpu<'_>, job: WeightGradient<'_>) -> Result<(
     let (left, right) = (read_rows(access, job.left.values)?, read_rows(access, job.right.values)?);
     let gathers_right = job.right.by_token;
     let mut groups =
-        read_groups(access, job.packing, if gathers_right { job.right } else { job.left })?;
+        Groups::read(access, job.packing, if gathers_right { job.right } else { job.left })?;
     let partials = job.scratch.filter(|scratch| job.packing.is_none() && scratch.elements() > 0);
     if let Some(partials) = partials {
         groups.count = partials.shape()[0];
@@ -184,7 +193,8 @@ pub(crate) fn weight_gradient(gpu: Gpu<'_>, job: WeightGradient<'_>) -> Result<(
     let output = write_output(access, kind, target, features)?;
     if target.elements() > 0 {
         let form = Form::Gradient { left, right, gathers_right };
-        run(gpu, &Product { dtype: job.left.values.dtype(), form, groups, features, output })?;
+        let product = Product { dtype: job.left.values.dtype(), form, groups, features, output };
+        launch(gpu, &product, choose(gpu, &product))?;
     }
     if partials.is_none() {
         return Ok(());

@@ -6,7 +6,7 @@ use moeloom_core::{
 };
 
 use super::product::{Form, Output, Product, Stack, Tiling};
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, weights::Matrices};
 
 static F32: Image = image!("gemm/portable_f32");
 static F16: Image = image!("gemm/portable_f16");
@@ -17,13 +17,6 @@ pub(super) const SIDE: usize = 128;
 const SHARED_MEMORY: usize = 96 << 10;
 /// About the square root of the number of blocks that run at once.
 const BAND: usize = 16;
-
-#[repr(C)]
-struct Matrices {
-    data: u64,
-    pitch: u64,
-    group_pitch: u64,
-}
 
 #[repr(C)]
 struct Params {

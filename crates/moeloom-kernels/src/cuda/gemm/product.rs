@@ -1,6 +1,8 @@
 //! A product in the terms that both GPU GEMMs share. The `repr(C)` types mirror `kernels-cu/gemm`.
 
-use moeloom_core::{DType, Tensor};
+use moeloom_core::{DType, Result, Tensor, cuda::Access};
+
+use crate::{gemm::Operand, packing::Packing};
 
 /// A stack of matrices with dense lines.
 #[derive(Clone, Copy, Debug, Default)]
@@ -115,6 +117,52 @@ pub(super) struct Groups {
     pub(super) row_tokens: u64,
 }
 
+impl Groups {
+    pub(super) fn read<'a>(
+        access: &mut Access<'a>,
+        packing: Option<&'a Packing>,
+        operand: Operand<'_>,
+    ) -> Result<Self> {
+        let rows = packing.map_or(operand.values.shape()[0], Packing::rows);
+        Ok(Self {
+            offsets: access.read_optional(packing.map(Packing::offsets))?,
+            count: packing.map_or(1, Packing::experts),
+            rows,
+            uniform_rows: rows,
+            row_tokens: access
+                .read_optional(packing.filter(|_| operand.by_token).map(Packing::row_tokens))?,
+        })
+    }
+
+    /// [`Product::tiling`], from its parts.
+    pub(super) fn tiling(
+        &self,
+        gradient_rows: Option<usize>,
+        (features, kind): (usize, Epilogue),
+        [tile_rows, weight_rows]: [usize; 2],
+        band: usize,
+    ) -> (Tiling, usize) {
+        let Self { offsets, count, rows, uniform_rows, .. } = *self;
+        let tile_features = if kind == Epilogue::SwiGlu { weight_rows / 2 } else { weight_rows };
+        let row_tiles = match gradient_rows {
+            Some(height) => count * height.div_ceil(tile_rows),
+            None => (rows + count.min(rows) * (tile_rows - 1)) / tile_rows,
+        };
+        let tiling = Tiling {
+            offsets,
+            groups: count as u32,
+            packed_rows: rows as u32,
+            uniform_rows: uniform_rows as u32,
+            gradient_rows: gradient_rows.unwrap_or(0) as u32,
+            features: features as u32,
+            tile_rows: tile_rows as u32,
+            tile_features: tile_features as u32,
+            band: band as u32,
+        };
+        (tiling, row_tiles.saturating_mul(features.div_ceil(tile_features)))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
     /// `transposed` weights have a line for each step of the sum. The second stack is `up` in
@@ -175,29 +223,7 @@ impl Product {
     }
 
     /// The tiling for tiles of this size, and a bound on their number.
-    pub(super) fn tiling(
-        &self,
-        [tile_rows, weight_rows]: [usize; 2],
-        band: usize,
-    ) -> (Tiling, usize) {
-        let Groups { offsets, count, rows, uniform_rows, .. } = self.groups;
-        let tile_features =
-            if self.output.kind == Epilogue::SwiGlu { weight_rows / 2 } else { weight_rows };
-        let row_tiles = match self.gradient_rows() {
-            Some(height) => count * height.div_ceil(tile_rows),
-            None => (rows + count.min(rows) * (tile_rows - 1)) / tile_rows,
-        };
-        let tiling = Tiling {
-            offsets,
-            groups: count as u32,
-            packed_rows: rows as u32,
-            uniform_rows: uniform_rows as u32,
-            gradient_rows: self.gradient_rows().unwrap_or(0) as u32,
-            features: self.features as u32,
-            tile_rows: tile_rows as u32,
-            tile_features: tile_features as u32,
-            band: band as u32,
-        };
-        (tiling, row_tiles.saturating_mul(self.features.div_ceil(tile_features)))
+    pub(super) fn tiling(&self, tile: [usize; 2], band: usize) -> (Tiling, usize) {
+        self.groups.tiling(self.gradient_rows(), (self.features, self.output.kind), tile, band)
     }
 }
