@@ -225,6 +225,7 @@ fn gradients_accumulate_freeze_and_follow_the_weights_layout(device: &Device) ->
         down: frozen,
         gate_up_bias,
         down_bias,
+        ..Default::default()
     };
     let none =
         GradientRequest { gate_up: frozen, gate_up_bias: frozen, down_bias: frozen, ..together };

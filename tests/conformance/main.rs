@@ -25,6 +25,7 @@ mod grouped_routing;
 mod invariance;
 mod large_offsets;
 mod layer;
+mod losses;
 mod models;
 #[cfg(feature = "cuda")]
 mod nccl;
@@ -38,6 +39,7 @@ mod records;
 mod reductions;
 mod routing;
 mod selected_routing;
+mod shared_expert;
 #[cfg(feature = "cuda")]
 mod small_operators_at_scale;
 mod tour;

@@ -1,8 +1,8 @@
 //! The layer and its forward passes.
 
 use moeloom_ops::{
-    Result, Router, RouterTape, Routing, SwiGluExperts, Tensor, Workspace, moe_forward,
-    moe_forward_into, moe_workspace_bytes,
+    Error, Inference, Result, Router, RouterTape, Routing, SharedExpert, SwiGluExperts, Tensor,
+    Workspace, scale_add_into,
 };
 
 use crate::{MoeTape, SavedForward};
@@ -12,6 +12,7 @@ use crate::{MoeTape, SavedForward};
 pub struct MoeLayer {
     router: Router,
     experts: SwiGluExperts,
+    shared: Option<SharedExpert>,
 }
 
 impl MoeLayer {
@@ -22,7 +23,12 @@ impl MoeLayer {
         routing: impl Into<Routing>,
     ) -> Result<Self> {
         let router = Router::new(router, routing)?;
-        router.check_fits(&experts).map(|()| Self { router, experts })
+        router.check_fits(&experts).map(|()| Self { router, experts, shared: None })
+    }
+
+    /// The same layer, with the output of `shared` added to that of the chosen experts.
+    pub fn with_shared_expert(self, shared: SharedExpert) -> Result<Self> {
+        shared.check_fits(&self.experts).map(|()| Self { shared: Some(shared), ..self })
     }
 
     /// The router.
@@ -37,7 +43,7 @@ impl MoeLayer {
 
     /// The output `[T,H]` for `tokens [T,H]`, with the bits of [`forward`](Self::forward).
     pub fn infer(&self, tokens: &Tensor) -> Result<Tensor> {
-        moe_forward(&self.router, &self.experts, tokens)
+        self.parts().forward(tokens)
     }
 
     /// Like [`infer`](Self::infer), into `output` and allocating nothing.
@@ -47,12 +53,12 @@ impl MoeLayer {
         output: &Tensor,
         workspace: &mut Workspace,
     ) -> Result<()> {
-        moe_forward_into(&self.router, &self.experts, tokens, output, workspace)
+        self.parts().forward_into(tokens, output, workspace)
     }
 
     /// The workspace that [`infer_into`](Self::infer_into) needs for up to `tokens` tokens.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
-        moe_workspace_bytes(&self.router, &self.experts, tokens)
+        self.parts().workspace_bytes(tokens)
     }
 
     /// The output `[T,H]` for `tokens [T,H]`, and the tape for its backward pass.
@@ -72,11 +78,31 @@ impl MoeLayer {
         let router = self.router.restore_tape(tokens, &saved.logits, &saved.ids)?;
         let experts =
             self.experts.restore_tape(tokens, router.routing(), &saved.pre_activations)?;
-        Ok(MoeTape { router, experts })
+        let shared = match (&self.shared, &saved.shared) {
+            (Some(shared), Some(saved)) => Some(shared.restore_tape(tokens, saved)?),
+            (None, None) => None,
+            _ => {
+                return Err(Error::invalid(
+                    "saved",
+                    "this layer's",
+                    "of a layer that differs in its shared expert",
+                ));
+            }
+        };
+        Ok(MoeTape { router, experts, shared })
+    }
+
+    fn parts(&self) -> Inference<'_> {
+        Inference { router: &self.router, experts: &self.experts, shared: self.shared.as_ref() }
     }
 
     fn finish_forward(&self, tokens: &Tensor, router: RouterTape) -> Result<(Tensor, MoeTape)> {
         let (output, experts) = self.experts.forward_training(tokens, router.routing())?;
-        Ok((output, MoeTape { router, experts }))
+        let add_shared = |shared: &SharedExpert| {
+            let (addend, tape) = shared.forward(tokens)?;
+            scale_add_into(&output, 1.0, Some(&addend), &output).map(|()| tape)
+        };
+        let shared = self.shared.as_ref().map(add_shared).transpose()?;
+        Ok((output, MoeTape { router, experts, shared }))
     }
 }

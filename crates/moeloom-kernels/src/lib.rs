@@ -35,6 +35,7 @@ pub mod few_tokens;
 pub mod gates;
 pub mod gemm;
 pub mod indexed;
+pub mod losses;
 pub mod matvec;
 pub mod norm;
 pub mod packing;

@@ -46,6 +46,7 @@ mod rope;
 mod router;
 mod routing;
 mod row_maps;
+mod shared;
 
 pub use argmax::{argmax, argmax_into, argmax_pair, argmax_pair_into};
 pub use attention::{KeyValues, causal_gqa, causal_gqa_into, causal_gqa_workspace_bytes};
@@ -69,7 +70,7 @@ pub use grouped_matmul::{
     grouped_matmul_nt_workspace_bytes,
 };
 pub use indexed::{increment, put_rows, take_rows};
-pub use inference::{moe_forward, moe_forward_into, moe_workspace_bytes};
+pub use inference::Inference;
 pub use layout::{cast, contiguous, copy};
 pub use matvec::{matvec, matvec_into};
 pub use moeloom_core::*;
@@ -85,7 +86,8 @@ pub use norm::{
 pub use rope::{RopeOptions, text_rope};
 pub use router::{Router, RouterGradients, RouterTape};
 pub use routing::{
-    GroupScore, GroupedRoutingOptions, RouterScoring, RouterWeightOptions, Routing, RoutingOptions,
-    RoutingPlan, RoutingTape, route, route_grouped, route_into, selected_router_backward,
-    selected_router_weights,
+    GroupScore, GroupedRoutingOptions, RouterLosses, RouterScoring, RouterWeightOptions, Routing,
+    RoutingOptions, RoutingPlan, RoutingTape, route, route_grouped, route_into, router_losses,
+    selected_router_backward, selected_router_weights,
 };
+pub use shared::{SavedShared, SharedExpert, SharedGradients, SharedRequest, SharedTape};

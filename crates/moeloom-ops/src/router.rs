@@ -4,8 +4,9 @@ use moeloom_core::{DType, Result, Tensor, WeightsRef};
 use moeloom_kernels::gemm::{self, Operand, Projection};
 
 use crate::{
-    Routing, RoutingPlan, RoutingTape, SwiGluExperts, WeightGradient, check,
+    RouterLosses, Routing, RoutingPlan, RoutingTape, SwiGluExperts, WeightGradient, check,
     layout::{aligned_rows, allocate, dense_rows, dense_weights, relay_plain},
+    router_losses, scale_add_into,
 };
 
 /// A router's weight `[E,H]` and its rule for choosing experts. Cheap to clone.
@@ -143,24 +144,46 @@ impl RouterTape {
         self.routing.logits.bytes() + self.routing().expert_indices().bytes()
     }
 
-    /// Checks `weight` as [`backward`](Self::backward) will, before other gradients accumulate.
-    pub fn check_request(&self, weight: WeightGradient<'_>) -> Result<()> {
+    /// The auxiliary losses of these logits and this choice. `mask` is as in [`router_losses`].
+    pub fn losses(&self, mask: Option<&Tensor>) -> Result<RouterLosses> {
+        router_losses(
+            self.logits(),
+            self.routing().expert_indices(),
+            self.routing.options.scoring,
+            mask,
+        )
+    }
+
+    /// Checks the arguments as [`backward`](Self::backward) will, before other gradients accumulate.
+    pub fn check_request(&self, logits: Option<&Tensor>, weight: WeightGradient<'_>) -> Result<()> {
+        logits
+            .map(|logits| check::like("logits", logits, self.logits(), self.logits().shape()))
+            .transpose()?;
         weight.check("router", self.weight.device(), self.weight.shape())
     }
 
     /// The gradients of the tokens, if `tokens`, and of the weight, given `grad_weights [T,k]`.
+    ///
+    /// `logits` is a further f32 gradient `[T,E]` of the logits, such as that of their losses.
     pub fn backward(
         &self,
         grad_weights: &Tensor,
+        logits: Option<&Tensor>,
         tokens: bool,
         weight: WeightGradient<'_>,
     ) -> Result<RouterGradients> {
-        self.check_request(weight)?;
+        self.check_request(logits, weight)?;
         let (device, dtype) = (self.tokens.device(), self.tokens.dtype());
         let ([count, hidden], experts) = (self.tokens.dims("tokens")?, self.weight.shape()[0]);
         let new_rows =
             |width| allocate(device, |carver| aligned_rows(carver, [count, width], dtype));
-        let grad_logits = self.routing.backward_into(grad_weights, || new_rows(experts))?;
+        let grad_logits = match logits {
+            None => self.routing.backward_into(grad_weights, || new_rows(experts))?,
+            Some(addend) => {
+                let (own, sum) = (self.routing.backward(grad_weights)?, new_rows(experts)?);
+                scale_add_into(&own, 1.0, Some(addend), &sum).map(|()| sum)?
+            }
+        };
         let weight = weight.produce(&self.tokens, &[experts, hidden], |output, accumulate| {
             let scratch = allocate(device, |carver| {
                 gemm::WeightGradient::dense_scratch(carver, count, [experts, hidden])

@@ -1,8 +1,8 @@
 //! The expert-parallel layer.
 
 use moeloom_autograd::{
-    Error, ExpertsTape, GradientRequest, MoeGradients, Result, Router, RouterTape, Routing,
-    RoutingPlan, SwiGluExperts, Tensor,
+    Error, ExpertsTape, GradientRequest, MoeGradients, Result, Router, RouterLosses, RouterTape,
+    Routing, RoutingPlan, SwiGluExperts, Tensor,
 };
 use moeloom_kernels::expect;
 
@@ -120,6 +120,11 @@ impl ParallelTape {
         self.router.routing()
     }
 
+    /// The router's losses over this rank's tokens. `mask` is u8 `[T]`, with 0 for padding.
+    pub fn losses(&self, mask: Option<&Tensor>) -> Result<RouterLosses> {
+        self.router.losses(mask)
+    }
+
     /// All four gradients, given `grad [T,H]` of this rank's output.
     ///
     /// Those of the tokens and of this rank's experts are complete. That of the router covers this
@@ -135,10 +140,11 @@ impl ParallelTape {
         grad: &Tensor,
         request: GradientRequest<'_>,
     ) -> Result<MoeGradients<Option<Tensor>>> {
-        let (GradientRequest { tokens, router, .. }, trip) = (request, &self.trip);
+        let (GradientRequest { tokens, router, logits, .. }, trip) = (request, &self.trip);
         let experts = &self.layer.experts;
         self.layer.check_transport(transport)?;
-        self.router.check_request(router)?;
+        self.router.check_request(logits, router)?;
+        request.shared.check_unused()?;
         expect::shaped(
             "grad",
             grad,
@@ -155,12 +161,14 @@ impl ParallelTape {
             down: local.down,
             gate_up_bias: local.gate_up_bias,
             down_bias: local.down_bias,
+            shared: Default::default(),
         };
         if let Some(grad_weights) = &local.routing_weights {
             let grad_tokens = local.tokens.map(|slots| slots.sum(None)).transpose()?;
             let fields: Vec<&Tensor> = [grad_weights].into_iter().chain(&grad_tokens).collect();
             let returned = trip.come_back(transport, Leg::InputGradients, &fields)?;
-            let router = self.router.backward(&trip.sum(&returned[0], None)?, tokens, router)?;
+            let router =
+                self.router.backward(&trip.sum(&returned[0], None)?, logits, tokens, router)?;
             gradients.tokens =
                 returned.get(1).map(|rows| trip.sum(rows, router.tokens.as_ref())).transpose()?;
             gradients.router = router.weight;

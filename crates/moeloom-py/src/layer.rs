@@ -177,7 +177,7 @@ pub(crate) fn moe_training<'py>(
     call.run(|| {
         with_layer([router, gate_up, down], (top_k, renormalize), |layer| {
             let (output, tape) = layer.forward(&hidden)?;
-            let SavedForward { logits, ids, pre_activations } = tape.saved();
+            let SavedForward { logits, ids, pre_activations, .. } = tape.saved();
             Ok([output, logits, ids, pre_activations])
         })
     })
@@ -207,8 +207,10 @@ pub(crate) fn moe_backward<'py>(
     };
     call.run(|| {
         with_layer([router, gate_up, down], (top_k, renormalize), |layer| {
-            let tape =
-                layer.restore_tape(&hidden, &SavedForward { logits, ids, pre_activations })?;
+            let tape = layer.restore_tape(
+                &hidden,
+                &SavedForward { logits, ids, pre_activations, shared: None },
+            )?;
             let all = tape.backward_with(&grad, request)?;
             Ok([all.tokens, all.router, all.gate_up, all.down].into_iter().flatten())
         })

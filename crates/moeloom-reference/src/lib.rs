@@ -17,6 +17,7 @@ mod delta_rule;
 mod dispatch;
 mod experts;
 mod layer;
+mod losses;
 mod math;
 mod quantized;
 mod qwen;
@@ -29,6 +30,7 @@ pub use delta_rule::{DeltaRule, gated_delta_rule};
 pub use dispatch::{Dispatch, NO_ROW};
 pub use experts::{ExpertGradients, Experts, UnitGradients, Variant, grouped_matmul_nt};
 pub use layer::{Layer, LayerGradients, RouterGradients};
+pub use losses::{RouterLosses, router_losses};
 pub use math::{relative_error, sigmoid, silu};
 pub use quantized::{BlockFormat, calibrate_fp8, dequantize_fp8};
 pub use qwen::{

@@ -1,7 +1,7 @@
 //! The reference's gradients, against central finite differences of its own forward passes.
 
 use moeloom_reference::{
-    Activation, Experts, Layer, Scoring, Variant, WeightOptions, relative_error,
+    Activation, Experts, Layer, Scoring, Variant, WeightOptions, relative_error, router_losses,
 };
 
 const HIDDEN: usize = 5;
@@ -112,4 +112,22 @@ fn every_variants_gradients_match_finite_differences() {
         }
     }
     assert!((GeGlu.at(1.0, 1.0)[0] - 0.841_344_746_068_543).abs() < 1e-14);
+}
+
+#[test]
+fn the_losses_gradients_match_finite_differences() {
+    for scoring in [Scoring::Softmax, Scoring::Sigmoid] {
+        let after_step = |index: usize, step: f64| {
+            let mut logits = wave(4 * EXPERTS, 0.5);
+            logits[index] += step;
+            router_losses(&logits, EXPERTS, &IDS, scoring, &[true, false, true, true])
+        };
+        for (loss, analytic) in after_step(0, 0.0).gradients.iter().enumerate() {
+            let slope =
+                |i| (after_step(i, 1e-5).values[loss] - after_step(i, -1e-5).values[loss]) / 2e-5;
+            let error =
+                relative_error(analytic, &(0..analytic.len()).map(slope).collect::<Vec<_>>());
+            assert!(error < 1e-8, "loss {loss} with {scoring:?} is off by {error}");
+        }
+    }
 }

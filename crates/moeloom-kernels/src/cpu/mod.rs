@@ -17,6 +17,7 @@ pub(crate) mod gemm;
 pub(crate) mod indexed;
 mod isa;
 mod lines;
+pub(crate) mod losses;
 mod math;
 pub(crate) mod matvec;
 pub(crate) mod norm;

@@ -186,14 +186,14 @@ pub(crate) fn adopt(
 }
 
 /// A caller's contiguous ids `[T,k]`.
-struct Ids<'a> {
+pub(super) struct Ids<'a> {
     bytes: HostSlice<'a, u8>,
     wide: bool,
     top_k: usize,
 }
 
 impl<'a> Ids<'a> {
-    fn new(ids: &'a Tensor) -> Result<Self> {
+    pub(super) fn new(ids: &'a Tensor) -> Result<Self> {
         Ok(Self {
             bytes: ids.host_bytes()?,
             wide: ids.dtype() == DType::I64,
@@ -202,7 +202,7 @@ impl<'a> Ids<'a> {
     }
 
     /// Reads `u32` as signed, which makes `u32::MAX` −1 and leaves other large ids out of range.
-    fn get(&self, token: usize, choice: usize) -> i64 {
+    pub(super) fn get(&self, token: usize, choice: usize) -> i64 {
         let slot = token * self.top_k + choice;
         if self.wide {
             i64::from_ne_bytes(self.bytes.as_chunks().0[slot])

@@ -29,6 +29,7 @@ pub(crate) mod gates;
 pub(crate) mod gemm;
 mod heads;
 pub(crate) mod indexed;
+pub(crate) mod losses;
 pub(crate) mod matvec;
 pub(crate) mod norm;
 mod operands;

@@ -18,21 +18,23 @@ const WARPS: usize = 4;
 /// The most shared memory for a block's grouped keys. The largest row needs just this.
 const GROUPED_SHARED_BYTES: usize = 32 * 1024;
 
+#[derive(Default)]
 #[repr(C)]
-struct ExpertIds {
+pub(super) struct ExpertIds {
     values: u64,
     width: usize,
 }
 
 impl ExpertIds {
-    fn read<'a>(access: &mut Access<'a>, ids: &'a Tensor) -> Result<Self> {
+    pub(super) fn read<'a>(access: &mut Access<'a>, ids: &'a Tensor) -> Result<Self> {
         Ok(Self { values: access.read(ids)?, width: ids.dtype().size() })
     }
 }
 
 /// The logits of a call, with its k.
+#[derive(Default)]
 #[repr(C)]
-struct Logits {
+pub(super) struct Logits {
     values: u64,
     stride: usize,
     tokens: u32,
@@ -42,10 +44,10 @@ struct Logits {
 }
 
 impl Logits {
-    fn read<'a>(
+    pub(super) fn read<'a>(
         access: &mut Access<'a>,
         logits: &'a Tensor,
-        ids: &Tensor,
+        top_k: usize,
         renormalize: bool,
     ) -> Result<Self> {
         Ok(Self {
@@ -53,7 +55,7 @@ impl Logits {
             stride: logits.strides()[0],
             tokens: logits.shape()[0] as u32,
             experts: logits.shape()[1] as u32,
-            top_k: ids.shape()[1] as u32,
+            top_k: top_k as u32,
             renormalize: renormalize.into(),
         })
     }
@@ -79,7 +81,7 @@ pub(crate) fn route(
 ) -> Result<()> {
     let mut access = Access::new(&gpu);
     let params = RouteParams {
-        logits: Logits::read(&mut access, logits, ids, renormalize)?,
+        logits: Logits::read(&mut access, logits, ids.shape()[1], renormalize)?,
         ids: access.write(ids)?,
         weights: access.write(weights)?,
     };
@@ -109,7 +111,7 @@ pub(crate) fn route_grouped(
 ) -> Result<()> {
     let mut access = Access::new(&gpu);
     let params = GroupedRouteParams {
-        logits: Logits::read(&mut access, logits, ids, rule.renormalize)?,
+        logits: Logits::read(&mut access, logits, ids.shape()[1], rule.renormalize)?,
         bias: access.read_optional(rule.bias)?,
         ids: access.write(ids)?,
         weights: access.write(weights)?,
@@ -150,7 +152,7 @@ fn run_selected(
 ) -> Result<()> {
     let mut access = Access::new(&gpu);
     let params = SelectedParams {
-        logits: Logits::read(&mut access, logits, ids, rule.renormalize)?,
+        logits: Logits::read(&mut access, logits, ids.shape()[1], rule.renormalize)?,
         ids: ExpertIds::read(&mut access, ids)?,
         grad_weights: access.read_optional(grad_weights)?,
         output: access.write(output)?,

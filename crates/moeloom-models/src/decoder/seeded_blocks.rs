@@ -31,12 +31,7 @@ impl SeededBlocks {
     }
 
     /// The next weights `[.., N, K]`, around 0 with about this standard deviation.
-    pub fn make(
-        &mut self,
-        shape: &[usize],
-        deviation: f32,
-        device: &Device,
-    ) -> Result<Weights> {
+    pub fn make(&mut self, shape: &[usize], deviation: f32, device: &Device) -> Result<Weights> {
         let format = self.format;
         let (run, scale) = &*self
             .runs

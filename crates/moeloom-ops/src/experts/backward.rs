@@ -163,6 +163,11 @@ impl ExpertsTape {
         Ok(gradients)
     }
 
+    /// Checks the arguments as [`backward`](Self::backward) will, before other gradients accumulate.
+    pub fn check_request(&self, grad: &Tensor, request: ExpertsRequest<'_>) -> Result<()> {
+        self.check(grad, request).map(drop)
+    }
+
     /// Checks the arguments, and drops the requests for biases that the experts lack.
     fn check<'a>(
         &self,

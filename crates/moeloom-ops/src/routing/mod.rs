@@ -1,9 +1,11 @@
 //! Choosing experts for tokens, and the gradient of their weights.
 
+mod losses;
 mod options;
 mod plan;
 mod selected;
 
+pub use losses::{RouterLosses, router_losses};
 pub use options::{
     GroupScore, GroupedRoutingOptions, RouterScoring, RouterWeightOptions, Routing, RoutingOptions,
 };

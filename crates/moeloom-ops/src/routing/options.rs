@@ -15,6 +15,11 @@ pub struct RoutingOptions {
     pub renormalize: bool,
 }
 
+impl RoutingOptions {
+    /// With one expert and finite logits, this gives every token the weight 1.
+    pub(crate) const ONLY_EXPERT: Self = Self { top_k: 1, renormalize: true };
+}
+
 /// How a group of experts is ranked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupScore {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Returns `[T,k]`.
-fn check_selection(logits: &Tensor, ids: &Tensor) -> Result<[usize; 2]> {
+pub(super) fn check_selection(logits: &Tensor, ids: &Tensor) -> Result<[usize; 2]> {
     let [tokens, experts] = check::float("logits", logits)?;
     let [_, top_k] = check_ids(ids, experts)?;
     check::exactly("ids", ids, logits.device(), ids.dtype(), &[tokens, top_k])?;
