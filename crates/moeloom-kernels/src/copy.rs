@@ -13,3 +13,12 @@ pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
     expect::shaped("target", target, dtype, source.shape())?;
     on_backend!(source.device(), copy::copy(source, target))
 }
+
+/// Copies the two halves of each row of `source [T,heads,2W]` to two targets `[T,heads,W]`.
+pub fn split(source: &Tensor, halves: [&Tensor; 2]) -> Result<()> {
+    let [tokens, heads, both] = source.dims("source")?;
+    for half in halves {
+        expect::shaped("target", half, source.dtype(), &[tokens, heads, both / 2])?;
+    }
+    on_backend!(source.device(), copy::split(source, halves))
+}

@@ -5,7 +5,7 @@ use moeloom_kernels::gates::{self as kernel, Gate};
 
 use crate::{
     RoutingOptions, RoutingPlan, check,
-    layout::{copy, dense_rows, empty_like, write_rows},
+    layout::{dense_rows, empty_like, write_rows},
     route,
     row_maps::{map_rows, read_like, read_parameters, written_like},
 };
@@ -76,11 +76,10 @@ pub fn split_q_gate(projection: &Tensor) -> Result<(Tensor, Tensor)> {
 
 /// Like [`split_q_gate`], into `q` and `gate`.
 pub fn split_q_gate_into(projection: &Tensor, q: &Tensor, gate: &Tensor) -> Result<()> {
-    let shape @ [.., width] = half_shape(projection)?;
+    let shape = half_shape(projection)?;
     check::like("q", q, projection, &shape)?;
     check::like("gate", gate, projection, &shape)?;
-    copy(&projection.narrow(2, 0, width)?, q)?;
-    copy(&projection.narrow(2, width, width)?, gate)
+    moeloom_kernels::copy::split(projection, [q, gate])
 }
 
 fn half_shape(projection: &Tensor) -> Result<[usize; 3]> {

@@ -7,7 +7,7 @@ use moeloom_core::{MAX_DIMENSION, Result, Tensor, Tuning};
 use super::{
     Isa,
     lines::{Input, Output},
-    parallel::for_each_range,
+    parallel::{for_each_range, for_each_row},
 };
 
 /// The most elements copied at a time, which stay in the first-level cache while they convert.
@@ -40,6 +40,22 @@ pub(crate) fn copy(tuning: Tuning, source: &Tensor, target: &Tensor) -> Result<(
             }
         }
     });
+    Ok(())
+}
+
+/// One pass, since reading every other half of a row fetches much of the rest too.
+pub(crate) fn split(_: Tuning, source: &Tensor, [first, second]: [&Tensor; 2]) -> Result<()> {
+    let (input, width) = (Input::new(source)?, first.shape()[2]);
+    for_each_row(
+        [Output::new(first)?, Output::new(second)?],
+        2 * width,
+        0,
+        |row, [mut first, mut second], _| {
+            let both = input.row(row);
+            first.copy_from(both);
+            second.copy_from(both.skip(width));
+        },
+    );
     Ok(())
 }
 

@@ -123,3 +123,9 @@ pub(crate) fn copy(gpu: Gpu<'_>, source: &Tensor, target: &Tensor) -> Result<()>
     // SAFETY: `Params` mirrors `CopyParams`, and the axes cover exactly the two tensors' elements.
     unsafe { gpu.launch(&IMAGE, &name, Launch::new(blocks, THREADS), &params) }
 }
+
+pub(crate) fn split(gpu: Gpu<'_>, source: &Tensor, [first, second]: [&Tensor; 2]) -> Result<()> {
+    let width = first.shape()[2];
+    copy(gpu, &source.narrow(2, 0, width)?, first)?;
+    copy(gpu, &source.narrow(2, width, width)?, second)
+}
