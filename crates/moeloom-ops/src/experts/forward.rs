@@ -24,30 +24,24 @@ struct RowScratch {
 }
 
 impl RowScratch {
-    /// With `saved`, the pre-activations go there.
+    /// Carves all but the pre-activations and the outputs that the caller brings.
     fn carve(
         carver: &mut Carver<'_>,
         experts: &SwiGluExperts,
         rows: usize,
-        saved: Option<&Tensor>,
+        [pre_activations, outputs]: [Option<&Tensor>; 2],
     ) -> Result<Self> {
-        let outputs = aligned_rows(carver, [rows, experts.hidden()], experts.dtype())?;
-        Self::carve_before(outputs, carver, experts, saved)
-    }
-
-    /// The scratch for results in `outputs`.
-    fn carve_before(
-        outputs: Tensor,
-        carver: &mut Carver<'_>,
-        experts: &SwiGluExperts,
-        saved: Option<&Tensor>,
-    ) -> Result<Self> {
-        let mut matrix = |width| carver.take(&[outputs.shape()[0], width], experts.dtype());
-        let pre_activations = match saved {
+        let mut matrix = |width| carver.take(&[rows, width], experts.dtype());
+        let pre_activations = match pre_activations {
             None if !experts.is_plain_swiglu() => Some(matrix(experts.pre_width())?),
-            _ => saved.cloned(),
+            given => given.cloned(),
         };
-        Ok(Self { pre_activations, activations: matrix(experts.intermediate())?, outputs })
+        let activations = matrix(experts.intermediate())?;
+        let outputs = match outputs {
+            None => aligned_rows(carver, [rows, experts.hidden()], experts.dtype())?,
+            Some(given) => given.clone(),
+        };
+        Ok(Self { pre_activations, activations, outputs })
     }
 }
 
@@ -69,7 +63,7 @@ impl RoutedScratch {
         Ok(Self {
             buffers: PackingBuffers::carve(carver, tokens, top_k, experts.count())?,
             plan: RoutingPlan::carve(carver, [tokens, top_k], experts.count())?,
-            rows: RowScratch::carve(carver, experts, tokens * top_k, None)?,
+            rows: RowScratch::carve(carver, experts, tokens * top_k, [None; 2])?,
         })
     }
 
@@ -191,9 +185,9 @@ impl SwiGluExperts {
         self.check_matrix("dispatched", values, [packing.rows(), self.hidden()])?;
         self.check_count("dispatched", packing.experts())?;
         let outputs = empty_like(values, values.shape())?;
-        let carve =
-            |carver: &mut Carver<'_>| RowScratch::carve_before(outputs.clone(), carver, self, None);
-        let scratch = allocate(self.device(), carve)?;
+        let scratch = allocate(self.device(), |carver| {
+            RowScratch::carve(carver, self, packing.rows(), [None, Some(&outputs)])
+        })?;
         self.readable()?.apply(packing, Operand::in_order(&dense_rows(values)?), &scratch)?;
         rows::zero_padding(packing, false, &scratch.outputs).map(|()| scratch.outputs)
     }
@@ -212,7 +206,7 @@ impl SwiGluExperts {
         let pre_activations = empty_like(&tokens, &[rows, self.pre_width()])?;
         let output = empty_like(&tokens, tokens.shape())?;
         let scratch = allocate(tokens.device(), |carver| {
-            RowScratch::carve(carver, self, rows, Some(&pre_activations))
+            RowScratch::carve(carver, self, rows, [Some(&pre_activations), None])
         })?;
         let (experts, packing, weights) = (self.readable()?, plan.pack()?, plan.weights().clone());
         experts.apply(&packing, Operand::by_token(&tokens), &scratch)?;
