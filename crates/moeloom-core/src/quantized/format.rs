@@ -27,6 +27,7 @@ impl Quantization {
     pub const ALL: [Self; 5] = [Self::Fp8, Self::Q8_0, Self::Q4K, Self::Q5K, Self::Q6K];
 
     /// The weights in one stored block. A row is a whole number of blocks.
+    #[inline]
     pub const fn block_elements(self) -> usize {
         match self {
             Self::Fp8 => 1,
@@ -36,6 +37,7 @@ impl Quantization {
     }
 
     /// The size of one stored block.
+    #[inline]
     pub const fn block_bytes(self) -> usize {
         match self {
             Self::Fp8 => 1,

@@ -16,7 +16,7 @@ use super::{
     },
     lines::{Input, Output},
     math::{exp, maximum, reduce},
-    parallel::{WORTH_A_THREAD, share},
+    parallel::{share, threads_for},
     vectorized,
 };
 use crate::attention::{AttentionSizes, CausalAttention};
@@ -212,7 +212,7 @@ pub(crate) fn causal_attention(
     let (tasks, failure) = (tiles * sizes.kv_heads, std::sync::OnceLock::new());
     let cost =
         (sizes.rows().min(BLOCK_ROWS) + 16).saturating_mul(problem.context * sizes.width) / 8;
-    let threads = (tasks.saturating_mul(cost) / WORTH_A_THREAD).min(rayon::current_num_threads());
+    let threads = threads_for(tasks.saturating_mul(cost));
     share(threads, tasks, &|task| drop(attend(task).map_err(|error| failure.set(error))));
     failure.into_inner().map_or(Ok(()), Err)
 }

@@ -1,52 +1,34 @@
 //! Spreading work over the rayon pool, when there is enough of it.
 
-use std::{
-    ops::Range,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::{Duration, Instant},
-};
+use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::lines::{LineMut, Output};
+pub(crate) use super::helpers::share;
+use super::{
+    helpers,
+    lines::{LineMut, Output},
+};
 
 /// The elements that take about as long to stream as a sleeping thread takes to wake.
-pub(crate) const WORTH_A_THREAD: usize = 1 << 17;
+const WORTH_A_THREAD: usize = 1 << 17;
 /// Several pieces for each thread even out threads that start late or run slowly.
 const PIECES_PER_THREAD: usize = 16;
 
-/// How long the caller polls for its helpers' last tasks before it sleeps.
-const POLLING: Duration = Duration::from_micros(200);
+/// How many threads work worth this many streamed elements could keep busy, pool aside.
+fn worthwhile(elements: usize) -> usize {
+    // A helper that is awake joins in about a microsecond.
+    elements / if helpers::are_awake() { WORTH_A_THREAD / 8 } else { WORTH_A_THREAD }
+}
 
-/// Runs `task` on each of `0..tasks`, taken in order by the calling thread and `threads - 1` helpers.
-///
-/// The caller works too, since waking one thread and then being woken would double a short call.
-pub(crate) fn share(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    let helpers = threads.min(tasks).saturating_sub(1);
-    if helpers == 0 {
-        return (0..tasks).for_each(task);
-    }
-    let (next, busy) = (AtomicUsize::new(0), AtomicUsize::new(0));
-    let work = || {
-        busy.fetch_add(1, Relaxed);
-        std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
-            .take_while(|&index| index < tasks)
-            .for_each(task);
-        busy.fetch_sub(1, Relaxed);
-    };
-    rayon::in_place_scope(|scope| {
-        (0..helpers).for_each(|_| scope.spawn(|_| work()));
-        work();
-        let start = Instant::now();
-        while busy.load(Relaxed) > 0 && start.elapsed() < POLLING {
-            std::hint::spin_loop();
-        }
-    });
+/// How many threads to spend on work that is worth this many streamed elements.
+pub(crate) fn threads_for(elements: usize) -> usize {
+    worthwhile(elements).clamp(1, rayon::current_num_threads())
 }
 
 /// Runs `task` on ranges that cover `0..items` once. An item is worth `cost` streamed elements.
 pub(crate) fn for_each_range(items: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
-    let worthwhile = items.saturating_mul(cost) / WORTH_A_THREAD;
+    let worthwhile = worthwhile(items.saturating_mul(cost));
     if items < 2 || worthwhile < 2 {
         return if items > 0 {
             task(0..items)

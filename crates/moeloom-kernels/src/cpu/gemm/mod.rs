@@ -36,16 +36,15 @@ pub(crate) fn project(tuning: Tuning, job: Projection<'_>) -> Result<()> {
         job.packing.filter(|_| job.output_by_slot).map(|packing| packing.row_slots().host::<u32>());
     let slots = slots.transpose()?;
 
-    product.for_each_task(&|task| {
+    product.for_each_task(&|task, multiply| {
         let columns = &task.columns;
-        product.multiply(&task, &mut |row, sums| {
+        multiply(&mut |row, sums| {
             let row = slots.as_ref().map_or(row, |slots| slots[row] as usize);
             // SAFETY: tasks do not overlap, and each row has a slot of its own.
             let mut line = unsafe { output.part(row, columns.start, columns.len()) };
             line.store(isa, &sums[..columns.len()]);
         });
-    });
-    Ok(())
+    })
 }
 
 /// The CPU fills its cores by cutting the output, so a dense product has no partial sums.

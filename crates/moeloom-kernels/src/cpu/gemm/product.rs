@@ -19,7 +19,7 @@ use crate::{
     cpu::{
         Isa,
         quantized::{
-            activations::{ByteGroup, quantize},
+            activations::{ByteGroup, ByteRows, quantize},
             product::ByteProduct,
         },
     },
@@ -36,6 +36,9 @@ thread_local! {
     /// Decoded weights, or sums. Allocating them for each task would cost more than a small one.
     static BUFFERS: RefCell<[Vec<u32>; 2]> = RefCell::default();
 }
+
+/// Calls an epilogue with each row of a task and its sums, as [`Block::multiply`] does.
+pub(super) type Multiply<'a> = dyn Fn(&mut dyn FnMut(usize, &mut [f32])) + 'a;
 
 /// The weights of a product.
 #[derive(Clone, Copy)]
@@ -118,36 +121,37 @@ impl<'a> Product<'a> {
         })
     }
 
-    /// Calls `run` on tasks that cover the output once. Their columns start on a [`PANEL`].
-    pub(super) fn for_each_task(&self, run: &(dyn Fn(Task) + Sync)) {
+    /// Calls `run` on tasks that cover the output once, with the function that multiplies each.
+    /// Their columns start on a [`PANEL`].
+    pub(super) fn for_each_task(&self, run: &(dyn Fn(&Task, &Multiply<'_>) + Sync)) -> Result<()> {
+        let bytes = self.bytes.as_ref().map(ByteRows::new).transpose()?;
         let whole =
             |(group, rows)| Task { group, rows, columns: 0..self.features, depth: 0..self.depth };
         let wholes = self.groups.iter().cloned().enumerate().map(whole);
-        for_each_task(self.arithmetic, self.cuts, wholes, run);
-    }
-
-    /// Calls `epilogue` with each row of a task and its sums, as [`Block::multiply`] does.
-    pub(super) fn multiply(&self, task: &Task, epilogue: &mut dyn FnMut(usize, &mut [f32])) {
-        BUFFERS.with_borrow_mut(|buffers| {
-            match &self.bytes {
-                Some(bytes) => self.multiply_bytes(task, bytes, &mut buffers[0], epilogue),
-                None => self.multiply_floats(task, buffers, epilogue),
-            }
-            for buffer in buffers.iter_mut().filter(|buffer| buffer.len() > MOST_KEPT) {
-                *buffer = Vec::new();
-            }
+        for_each_task(self.arithmetic, self.cuts, wholes, &|task| {
+            run(&task, &|epilogue| {
+                BUFFERS.with_borrow_mut(|buffers| {
+                    match &bytes {
+                        Some(bytes) => self.multiply_bytes(&task, bytes, &mut buffers[0], epilogue),
+                        None => self.multiply_floats(&task, buffers, epilogue),
+                    }
+                    for buffer in buffers.iter_mut().filter(|buffer| buffer.len() > MOST_KEPT) {
+                        *buffer = Vec::new();
+                    }
+                })
+            });
         });
+        Ok(())
     }
 
     fn multiply_bytes(
         &self,
         Task { group, rows, columns, .. }: &Task,
-        bytes: &Tensor,
+        bytes: &ByteRows<'_>,
         buffer: &mut Vec<u32>,
         epilogue: &mut dyn FnMut(usize, &mut [f32]),
     ) {
-        let (words, width) = (bytes.host::<u32>().expect("only tasks read it"), bytes.shape()[1]);
-        let row = |row| bytemuck::cast_slice(&words[self.input.source(row) * width..][..width]);
+        let row = |row| bytes.row(self.input.source(row));
         let inputs: SmallVec<[&[ByteGroup]; 8]> = rows.clone().map(row).collect();
         let side_width = columns.len().next_multiple_of(PANEL);
         // The odd cache line keeps neighbouring rows out of each other's sets.

@@ -15,6 +15,8 @@ const MOST_COLUMNS: usize = 1024;
 const MOST_ROWS: usize = 1056;
 /// Enough that the last to finish keeps the others waiting only briefly.
 const TASKS_PER_THREAD: usize = 8;
+/// Each task starts with cold caches and a message between cores, so none should cost less.
+const SMALLEST_TASK: usize = 1 << 24;
 /// Multiply-adds that take about as long as a sleeping thread takes to wake.
 const WORTH_A_THREAD: usize = 1 << 22;
 /// Packing a right side costs about as much as multiplying it by this many rows.
@@ -66,7 +68,8 @@ pub(super) fn for_each_task(
         wholes.filter(|task| !task.rows.is_empty() && !task.columns.is_empty()).collect();
     let cost = wholes.iter().map(Task::cost).fold(0, usize::saturating_add);
     let threads = (cost / WORTH_A_THREAD * sides).clamp(1, rayon::current_num_threads());
-    let task_cost = if threads == 1 { usize::MAX } else { cost / (threads * TASKS_PER_THREAD) };
+    let per_thread = (cost / SMALLEST_TASK * sides / threads).clamp(1, TASKS_PER_THREAD);
+    let task_cost = if threads == 1 { usize::MAX } else { cost.div_ceil(threads * per_thread) };
 
     // The longest go first, so that the short ones fill the gaps at the end.
     wholes.sort_by_key(|task| Reverse(task.cost()));

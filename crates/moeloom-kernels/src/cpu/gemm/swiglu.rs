@@ -27,9 +27,9 @@ pub(crate) fn swiglu(tuning: Tuning, job: SwiGlu<'_>) -> Result<()> {
         (Output::new(job.activations)?, job.pre_activations.map(Output::new).transpose()?);
     let width = activations.width();
 
-    product.for_each_task(&|task| {
+    product.for_each_task(&|task, multiply| {
         let (start, count) = (task.columns.start, task.columns.len());
-        product.multiply(&task, &mut |row, sums| {
+        multiply(&mut |row, sums| {
             // SAFETY: tasks do not overlap, in the activations or in either half of the saved rows.
             let store = |output: &Output<'_>, start, values: &[f32]| unsafe {
                 output.part(row, start, count).store(isa, &values[..count]);
@@ -44,8 +44,7 @@ pub(crate) fn swiglu(tuning: Tuning, job: SwiGlu<'_>) -> Result<()> {
             }));
             store(&activations, start, gates);
         });
-    });
-    Ok(())
+    })
 }
 
 /// Each row's ⟨G, A⟩ over each panel. Fixed panels keep the total's bits free of the tasks' sizes.
@@ -79,10 +78,10 @@ fn differentiate(tuning: Tuning, job: SwiGluBackward<'_>) -> Result<()> {
     let weighted = job.weighted_activations.map(Output::new).transpose()?;
     let partials = Output::new(job.scratch)?;
 
-    product.for_each_task(&|task| {
+    product.for_each_task(&|task, multiply| {
         let (start, count) = (task.columns.start, task.columns.len());
         let [mut gates, mut ups, mut activations] = [(); 3].map(|()| vec![0.0; count]);
-        product.multiply(&task, &mut |row, sums| {
+        multiply(&mut |row, sums| {
             // SAFETY: tasks do not overlap, in any output or half of one, and start on a panel.
             let part = |output, start, count| unsafe { Output::part(output, row, start, count) };
             let (weight, sums) = (weights[row_slots[row] as usize], &sums[..count]);
@@ -97,8 +96,7 @@ fn differentiate(tuning: Tuning, job: SwiGluBackward<'_>) -> Result<()> {
                 part(weighted, start, count).store(isa, &activations);
             }
         });
-    });
-    Ok(())
+    })
 }
 
 /// Replaces `gates` and `ups` by their gradients, and writes the weighted activations.

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::{Simd, f32x16, i32x16, prelude::*};
-use moeloom_core::{DType, Device, Result, Tensor};
+use moeloom_core::{DType, Device, HostSlice, Result, Tensor};
 
 use super::formats::{GROUP, STEPS};
 use crate::cpu::{
@@ -23,6 +23,22 @@ pub(crate) struct ByteGroup {
     /// −32 times the sum of each half's bytes, and −128 times the sum of all. A dot product with
     /// weights that are stored above such a zero starts from these.
     pub(super) corrections: [i32; 3],
+}
+
+/// Rows of [`ByteGroup`]s, borrowed from what [`quantize`] gives.
+pub(crate) struct ByteRows<'a> {
+    words: HostSlice<'a, u32>,
+    width: usize,
+}
+
+impl<'a> ByteRows<'a> {
+    pub(crate) fn new(groups: &'a Tensor) -> Result<Self> {
+        Ok(Self { words: groups.host()?, width: groups.shape()[1] })
+    }
+
+    pub(crate) fn row(&self, row: usize) -> &[ByteGroup] {
+        bytemuck::cast_slice(&self.words[row * self.width..][..self.width])
+    }
 }
 
 /// The first `rows` rows of `values [·,K]` as rows of [`ByteGroup`]s. K is whole groups.

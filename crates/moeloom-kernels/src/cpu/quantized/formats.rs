@@ -113,7 +113,11 @@ impl Decoder for Q8 {
     #[inline(always)]
     fn block<S: ByteSimd>(simd: S, strip: &Strip<'_>, at: usize, sink: &mut impl Sink<S>) {
         let scale = half::<S>(simd.words(strip, at)[0]);
-        sink.take(&Group { values: words(simd, strip, at + 2), scales: [scale; 2], bias: scale });
+        sink.take(&Group {
+            values: simd.eight_words(strip, at + 2),
+            scales: [scale; 2],
+            bias: scale,
+        });
     }
 }
 
@@ -136,9 +140,10 @@ impl<const BITS: usize> Decoder for WithMinimum<BITS> {
         let minimums =
             [bits::<S>(minimums, 0, 6), bits::<S>(rest, 4, 4) | bits::<S>(minimums, 6, 2) << 4];
         let mut group = Group::zero(simd);
-        let fifth_bits = if BITS == 5 { words(simd, strip, at + 16) } else { group.values };
+        let fifth_bits = if BITS == 5 { simd.eight_words(strip, at + 16) } else { group.values };
         for pair in 0..4 {
-            let nibbles = words(simd, strip, at + Self::FORMAT.block_bytes() - 128 + 32 * pair);
+            let nibbles =
+                simd.eight_words(strip, at + Self::FORMAT.block_bytes() - 128 + 32 * pair);
             unrolled!(second in [0, 1] {
                 let index = 2 * pair + second;
                 for step in 0..STEPS {
@@ -168,9 +173,11 @@ impl Decoder for Q6K {
         let factor = half::<S>(simd.words(strip, at + 194)[3] >> 16);
         let (scales, mut group) = (simd.words(strip, at + 192), Group::zero(simd));
         for side in 0..2 {
-            let nibbles =
-                [words(simd, strip, at + 64 * side), words(simd, strip, at + 64 * side + 32)];
-            let upper = words(simd, strip, at + 128 + 32 * side);
+            let nibbles = [
+                simd.eight_words(strip, at + 64 * side),
+                simd.eight_words(strip, at + 64 * side + 32),
+            ];
+            let upper = simd.eight_words(strip, at + 128 + 32 * side);
             unrolled!(index in [0, 1, 2, 3] {
                 for step in 0..STEPS {
                     group.values[step] = bits::<S>(nibbles[index % 2][step], index / 2 * 4, 4)
@@ -184,13 +191,6 @@ impl Decoder for Q6K {
             });
         }
     }
-}
-
-/// The 32 bytes at `offset` of each row.
-#[inline(always)]
-fn words<S: ByteSimd>(simd: S, strip: &Strip<'_>, offset: usize) -> [S::u32s; STEPS] {
-    let ([a, b, c, d], [e, f, g, h]) = (simd.words(strip, offset), simd.words(strip, offset + 16));
-    [a, b, c, d, e, f, g, h]
 }
 
 /// `count` bits of every byte, from bit `first` on.

@@ -17,6 +17,8 @@ use crate::cpu::{Isa, gemm::lanes::TILE_ROWS, isa::prefetch, vectorized};
 
 /// The groups of depth that are decoded at a time. They fill half of a first-level cache.
 const PANEL_GROUPS: usize = 16;
+/// About the bytes that are decoded while one cache line is on its way from memory.
+const LATENCY_BYTES: usize = 4096;
 /// The most of [`ByteSimd::TILE_VECTORS`].
 const VECTORS: usize = 2;
 
@@ -52,7 +54,7 @@ impl<'a> ByteProduct<'a> {
         let [first, last] =
             [self.columns.start, self.columns.end - 1].map(|row| self.weights.row(row));
         let mut stream = Stream { next: first.as_ptr(), end: last.as_ptr_range().end };
-        stream.advance(lead.min(self.columns.len()) * first.len());
+        stream.advance((lead * first.len() + LATENCY_BYTES).min(self.columns.len() * first.len()));
         stream
     }
 

@@ -27,10 +27,10 @@ impl<'a> Strip<'a> {
         Self { rows, length }
     }
 
-    /// The 16 bytes at `offset` of one lane's row.
+    /// The `N` bytes at `offset` of one lane's row.
     #[inline(always)]
-    fn piece(&self, lane: usize, offset: usize) -> &'a [u8; 16] {
-        assert!(offset < self.length.saturating_sub(15));
+    fn piece<const N: usize>(&self, lane: usize, offset: usize) -> &'a [u8; N] {
+        assert!(offset < self.length.saturating_sub(N - 1));
         // SAFETY: every row has `length` bytes. One check serves all the lanes.
         unsafe { &*self.rows[lane].as_ptr().add(offset).cast() }
     }
@@ -48,11 +48,19 @@ pub(super) trait ByteSimd: Simd {
     fn words(self, strip: &Strip<'_>, offset: usize) -> [Self::u32s; 4] {
         let mut rows = [Self::u32s::splat(self, 0); 4];
         for lane in 0..4 {
-            rows[lane] = Self::u8s::from_slice(self, strip.piece(lane, offset)).bitcast();
+            rows[lane] = Self::u8s::from_slice(self, strip.piece::<16>(lane, offset)).bitcast();
         }
         let (even, odd) = (rows[0].interleave(rows[2]), rows[1].interleave(rows[3]));
         let (low, high) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
         [low.0, low.1, high.0, high.1]
+    }
+
+    /// The eight words at `offset` of each lane's row.
+    #[inline(always)]
+    fn eight_words(self, strip: &Strip<'_>, offset: usize) -> [Self::u32s; 8] {
+        let ([a, b, c, d], [e, f, g, h]) =
+            (self.words(strip, offset), self.words(strip, offset + 16));
+        [a, b, c, d, e, f, g, h]
     }
 
     /// Adds the products of `weights` and the signed bytes of `x` to `sums`, whose lanes have 16
@@ -77,27 +85,40 @@ impl ByteSimd for BaselineSimd {}
 mod x86 {
     use std::arch::x86_64::*;
 
-    use fearless_simd::{Avx2, Avx512, SimdInto};
+    use fearless_simd::{Avx2, Avx512, Simd, SimdInto};
 
     use super::{ByteSimd, Strip};
 
-    /// Transposes the 4×4 words in each 128 bits of four vectors.
-    macro_rules! transposed {
-        ($simd:expr, $rows:expr, $low:ident, $high:ident, $low_pairs:ident, $high_pairs:ident) => {{
-            let [a, b, c, d] = $rows;
-            let (first, second) = (($low(a, b), $low(c, d)), ($high(a, b), $high(c, d)));
-            [
-                $low_pairs(first.0, first.1).simd_into($simd),
-                $high_pairs(first.0, first.1).simd_into($simd),
-                $low_pairs(second.0, second.1).simd_into($simd),
-                $high_pairs(second.0, second.1).simd_into($simd),
-            ]
-        }};
+    /// Defines a function that transposes the 4×4 words in each 128 bits of four vectors.
+    macro_rules! transposition {
+        ($name:ident, $Simd:ident, $Vector:ty, $low:ident, $high:ident, $low_pairs:ident, $high_pairs:ident) => {
+            #[inline(always)]
+            fn $name(simd: $Simd, [a, b, c, d]: [$Vector; 4]) -> [<$Simd as Simd>::u32s; 4] {
+                // SAFETY: `simd` proves the instruction set.
+                unsafe {
+                    let (first, second) = (($low(a, b), $low(c, d)), ($high(a, b), $high(c, d)));
+                    [
+                        $low_pairs(first.0, first.1).simd_into(simd),
+                        $high_pairs(first.0, first.1).simd_into(simd),
+                        $low_pairs(second.0, second.1).simd_into(simd),
+                        $high_pairs(second.0, second.1).simd_into(simd),
+                    ]
+                }
+            }
+        };
+    }
+    transposition! {
+        transposed_256, Avx2, __m256i,
+        _mm256_unpacklo_epi32, _mm256_unpackhi_epi32, _mm256_unpacklo_epi64, _mm256_unpackhi_epi64
+    }
+    transposition! {
+        transposed_512, Avx512, __m512i,
+        _mm512_unpacklo_epi32, _mm512_unpackhi_epi32, _mm512_unpacklo_epi64, _mm512_unpackhi_epi64
     }
 
     #[inline(always)]
     fn piece(strip: &Strip<'_>, lane: usize, offset: usize) -> __m128i {
-        bytemuck::cast(*strip.piece(lane, offset))
+        bytemuck::cast(*strip.piece::<16>(lane, offset))
     }
 
     impl ByteSimd for Avx2 {
@@ -112,14 +133,7 @@ mod x86 {
                         piece(strip, lane, offset),
                     );
                 }
-                transposed!(
-                    self,
-                    rows,
-                    _mm256_unpacklo_epi32,
-                    _mm256_unpackhi_epi32,
-                    _mm256_unpacklo_epi64,
-                    _mm256_unpackhi_epi64
-                )
+                transposed_256(self, rows)
             }
         }
 
@@ -159,14 +173,30 @@ mod x86 {
                     let row = _mm512_inserti32x4::<2>(row, piece(strip, lane + 8, offset));
                     rows[lane] = _mm512_inserti32x4::<3>(row, piece(strip, lane + 12, offset));
                 }
-                transposed!(
-                    self,
-                    rows,
-                    _mm512_unpacklo_epi32,
-                    _mm512_unpackhi_epi32,
-                    _mm512_unpacklo_epi64,
-                    _mm512_unpackhi_epi64
-                )
+                transposed_512(self, rows)
+            }
+        }
+
+        /// Wider loads halve their number, which is what bounds a single row's product.
+        #[inline(always)]
+        fn eight_words(self, strip: &Strip<'_>, offset: usize) -> [Self::u32s; 8] {
+            // SAFETY: `self` proves the instruction set.
+            unsafe {
+                let mut halves = [[_mm512_setzero_si512(); 4]; 2];
+                for lane in 0..4 {
+                    let mut pairs = [_mm512_setzero_si512(); 2];
+                    for (pair, lane) in [(0, lane), (1, lane + 8)] {
+                        let first = bytemuck::cast(*strip.piece::<32>(lane, offset));
+                        let second = bytemuck::cast(*strip.piece::<32>(lane + 4, offset));
+                        pairs[pair] =
+                            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second);
+                    }
+                    halves[0][lane] = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
+                    halves[1][lane] = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
+                }
+                let ([a, b, c, d], [e, f, g, h]) =
+                    (transposed_512(self, halves[0]), transposed_512(self, halves[1]));
+                [a, b, c, d, e, f, g, h]
             }
         }
 
