@@ -112,7 +112,11 @@ pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
     let file = File::open(path).map_err(|error| Error::file(path, error))?;
     // SAFETY: the mapping is read-only, and the documentation of `TensorFile` and of `Checkpoint`
     // forbids changing the file.
-    unsafe { Mmap::map(&file) }.map_err(|error| Error::file(path, error))
+    let mapped = unsafe { Mmap::map(&file) }.map_err(|error| Error::file(path, error))?;
+    // Weights stream faster from huge pages. It is only advice, so a refusal changes nothing.
+    #[cfg(target_os = "linux")]
+    let _ = mapped.advise(memmap2::Advice::HugePage);
+    Ok(mapped)
 }
 
 /// What is wrong with a file whose header was refused.
