@@ -114,14 +114,13 @@ struct Stream {
 }
 
 impl Stream {
+    /// A branch here would let the compiler gather a whole block's prefetches into one burst.
     #[inline(always)]
     fn advance(&mut self, bytes: usize) {
-        if self.next < self.end {
-            for line in 0..bytes.div_ceil(64) {
-                prefetch(self.next.wrapping_add(64 * line));
-            }
-            self.next = self.next.wrapping_add(bytes);
+        for line in 0..bytes.div_ceil(64) {
+            prefetch(self.next.wrapping_add(64 * line));
         }
+        self.next = self.next.wrapping_add(bytes).min(self.end);
     }
 
     /// Keeps pace with the decoding of one group.

@@ -3,6 +3,8 @@
 //! A *row* is one query head of one token. The rows that share a KV head are numbered by token and
 //! then by head, so that a block packs its keys once for all of its heads.
 
+mod few_rows;
+
 use std::ops::Range;
 
 use moeloom_core::{DType, Device, Result, Tensor, Tuning};
@@ -30,6 +32,7 @@ pub(crate) fn scratch_floats(_tuning: Tuning, _sizes: AttentionSizes) -> usize {
 }
 
 /// Some rows' attention over some keys, before it is normalised.
+#[derive(Clone)]
 struct Partial {
     /// Each row's largest score, and the sum of its weights `exp(score − largest)`.
     scales: Vec<(f32, f32)>,
@@ -42,23 +45,41 @@ fn shift_for(largest: f32) -> f32 {
     if largest == f32::NEG_INFINITY { 0.0 } else { largest }
 }
 
+/// Turns a row's scores into its weights, which are 0 past the first `seen`. Returns its
+/// [`Partial::scales`].
+#[inline(always)]
+fn exponentiate(scores: &mut [f32], seen: usize, width: usize) -> (f32, f32) {
+    scores[seen..].fill(f32::NEG_INFINITY);
+    let scale = (width as f32).sqrt().recip();
+    let largest = maximum(scores) * scale;
+    let shift = shift_for(largest);
+    for score in scores.iter_mut() {
+        *score = exp(*score * scale - shift);
+    }
+    (largest, reduce(scores, scores, 0.0, |weight, _| weight, |a, b| a + b))
+}
+
 impl Partial {
+    fn nothing(rows: usize, width: usize) -> Self {
+        Self { scales: vec![(f32::NEG_INFINITY, 0.0); rows], sums: vec![0.0; rows * width] }
+    }
+
     fn merge(mut self, other: Self, isa: Isa) -> Self {
         let width = self.sums.len() / self.scales.len();
         let own = self.scales.iter_mut().zip(self.sums.chunks_mut(width));
-        for ((scale, sums), (more_scale, more)) in
-            own.zip(other.scales.iter().zip(other.sums.chunks(width)))
-        {
-            let largest = scale.0.max(more_scale.0);
-            let [old, new] = [scale.0, more_scale.0].map(|own| exp(own - shift_for(largest)));
-            *scale = (largest, old * scale.1 + new * more_scale.1);
-            vectorized!(
-                isa,
+        let rows = own.zip(other.scales.iter().zip(other.sums.chunks(width)));
+        vectorized!(
+            isa,
+            for ((scale, sums), (more_scale, more)) in rows {
+                let largest = scale.0.max(more_scale.0);
+                let shift = shift_for(largest);
+                let (old, new) = (exp(scale.0 - shift), exp(more_scale.0 - shift));
+                *scale = (largest, old * scale.1 + new * more_scale.1);
                 for (sum, more) in sums.iter_mut().zip(more) {
                     *sum = old * *sum + new * more;
                 }
-            );
-        }
+            }
+        );
         self
     }
 }
@@ -79,6 +100,35 @@ impl Problem<'_> {
         self.context.saturating_sub(self.sizes.tokens - 1 - row / self.sizes.group)
     }
 
+    /// How many of `keys` a row sees.
+    fn seen(&self, row: usize, keys: &Range<usize>) -> usize {
+        self.visible(row).clamp(keys.start, keys.end) - keys.start
+    }
+
+    /// Normalises the rows of `partial`, whose KV heads and numbers are `places`, into `output`.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may write these rows of `output` meanwhile.
+    unsafe fn store(
+        &self,
+        partial: Partial,
+        places: impl Iterator<Item = (usize, usize)>,
+        output: &Output<'_>,
+    ) {
+        let (Partial { scales, mut sums }, sizes) = (partial, self.sizes);
+        let pitch = sums.len() / scales.len();
+        for (((kv_head, row), (_, total)), sums) in places.zip(scales).zip(sums.chunks_mut(pitch)) {
+            let normalizer = if total == 0.0 { 0.0 } else { total.recip() };
+            sums.iter_mut().for_each(|sum| *sum *= normalizer);
+            let [token, head] = self.place(kv_head, row);
+            let index = token * sizes.kv_heads * sizes.group + head;
+            // SAFETY: the caller keeps threads apart, and this one holds a line at a time.
+            unsafe { output.part(index, 0, sizes.width) }
+                .store(self.arithmetic.isa, &sums[..sizes.width]);
+        }
+    }
+
     /// A row's token and query head.
     fn place(&self, kv_head: usize, row: usize) -> [usize; 2] {
         [row / self.sizes.group, kv_head * self.sizes.group + row % self.sizes.group]
@@ -92,7 +142,7 @@ impl Problem<'_> {
         keys: &Range<usize>,
         weights: Output<'_>,
     ) -> Vec<(f32, f32)> {
-        let (isa, scale) = (self.arithmetic.isa, (self.sizes.width as f32).sqrt().recip());
+        let isa = self.arithmetic.isa;
         let query_at = |row: usize, channel| {
             let [token, head] = self.place(kv_head, rows.start + row);
             self.q.line([token, head, channel], 2)
@@ -108,16 +158,8 @@ impl Problem<'_> {
         };
         product.multiply(self.arithmetic, &mut |row, scores| {
             let scores = &mut scores[..keys.len()];
-            let seen = self.visible(rows.start + row).clamp(keys.start, keys.end) - keys.start;
-            scores[seen..].fill(f32::NEG_INFINITY);
-            scales[row] = vectorized!(isa, {
-                let largest = maximum(scores) * scale;
-                let shift = shift_for(largest);
-                for score in scores.iter_mut() {
-                    *score = exp(*score * scale - shift);
-                }
-                (largest, reduce(scores, scores, 0.0, |weight, _| weight, |a, b| a + b))
-            });
+            let seen = self.seen(rows.start + row, keys);
+            scales[row] = vectorized!(isa, exponentiate(scores, seen, self.sizes.width));
             // SAFETY: this call owns `weights`, and holds one of its lines at a time.
             unsafe { weights.part(row, 0, keys.len()) }.store(isa, scores);
         });
@@ -154,10 +196,7 @@ impl Problem<'_> {
         let block = |index: usize| {
             self.attend(kv_head, rows, index * BLOCK_KEYS..end.min((index + 1) * BLOCK_KEYS))
         };
-        let nothing = Partial {
-            scales: vec![(f32::NEG_INFINITY, 0.0); rows.len()],
-            sums: vec![0.0; rows.len() * self.sizes.width],
-        };
+        let nothing = Partial::nothing(rows.len(), self.sizes.width);
         let merge =
             |merged: Partial, next: Result<Partial>| Ok(merged.merge(next?, self.arithmetic.isa));
         let blocks = 0..end.div_ceil(BLOCK_KEYS);
@@ -192,21 +231,19 @@ pub(crate) fn causal_attention(
         v: Input::new(job.v)?,
     };
     let (output, tiles) = (Output::new(job.output)?, sizes.rows().div_ceil(BLOCK_ROWS));
+    if (1..=few_rows::MOST_ROWS).contains(&sizes.rows()) && sizes.width > 0 {
+        few_rows::attend(&problem, &output);
+        return Ok(());
+    }
     let splits_context = tiles * sizes.kv_heads < 2 * rayon::current_num_threads();
     let attend = |task: usize| {
         // Later rows see more keys, so they go first.
         let (kv_head, first) =
             (task % sizes.kv_heads, (tiles - 1 - task / sizes.kv_heads) * BLOCK_ROWS);
         let rows = first..sizes.rows().min(first + BLOCK_ROWS);
-        let Partial { scales, mut sums } = problem.attend_all(kv_head, &rows, splits_context)?;
-        for ((row, (_, total)), sums) in rows.zip(scales).zip(sums.chunks_mut(sizes.width)) {
-            let normalizer = if total == 0.0 { 0.0 } else { total.recip() };
-            sums.iter_mut().for_each(|sum| *sum *= normalizer);
-            let [token, head] = problem.place(kv_head, row);
-            let index = token * sizes.kv_heads * sizes.group + head;
-            // SAFETY: each token and head belongs to one task.
-            unsafe { output.part(index, 0, sizes.width) }.store(isa, sums);
-        }
+        let partial = problem.attend_all(kv_head, &rows, splits_context)?;
+        // SAFETY: each token and head belongs to one task.
+        unsafe { problem.store(partial, rows.map(|row| (kv_head, row)), &output) };
         Ok(())
     };
     let (tasks, failure) = (tiles * sizes.kv_heads, std::sync::OnceLock::new());
