@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use moeloom_autograd::{
@@ -12,7 +12,10 @@ use pyo3::{
     exceptions::{PyRuntimeError, PyTypeError, PyValueError},
     intern,
     prelude::*,
+    types::{IntoPyDict, PyTuple},
 };
+
+use smallvec::SmallVec;
 
 use crate::torch::Torch;
 
@@ -26,38 +29,63 @@ struct Allocation {
 }
 
 struct TorchAllocator {
-    device: Py<PyAny>,
-    /// PyTorch's own exception, such as `OutOfMemoryError`, to raise in place of ours.
+    /// A tensor on the call's device. Its `new_empty` is quicker than `torch.empty`.
+    model: Py<PyAny>,
+    /// The model's, which `new_empty` need not be told.
+    dtype: DType,
+    /// Python's own exception, such as `OutOfMemoryError`, to raise in place of ours.
     failure: Mutex<Option<PyErr>>,
 }
 
-// SAFETY: `torch.empty` gives fresh memory aligned to 64 bytes or more, and reuses GPU memory in the
+impl TorchAllocator {
+    fn empty<'py>(&self, py: Python<'py>, shape: &[usize], dtype: DType) -> PyResult<Object<'py>> {
+        let name_dtype =
+            || [(intern!(py, "dtype"), Torch::get(py)?.their_dtype(dtype))].into_py_dict(py);
+        let options = (self.dtype != dtype).then(name_dtype).transpose()?;
+        // PyTorch reads separate extents faster than one tuple of them.
+        let shape =
+            if shape.is_empty() { ((),).into_pyobject(py)? } else { PyTuple::new(py, shape)? };
+        self.model.bind(py).call_method(intern!(py, "new_empty"), shape, options.as_ref())
+    }
+
+    fn device_name(&self, py: Python<'_>) -> String {
+        self.model
+            .getattr(py, "device")
+            .map_or_else(|error| error.to_string(), |name| name.to_string())
+    }
+
+    fn failure(&self) -> MutexGuard<'_, Option<PyErr>> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+// SAFETY: `new_empty` gives fresh memory aligned to 64 bytes or more, and reuses GPU memory in the
 // order of the current stream, which is the device's.
 unsafe impl Allocator for TorchAllocator {
     fn allocate(&self, shape: &Shape, dtype: DType) -> Result<(usize, Owner)> {
-        let attempt = Python::attach(|py| {
-            let tensor = Torch::get(py)?.empty(shape, dtype, self.device.bind(py))?;
-            let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-            let owner: Owner =
-                Box::new(Allocation { tensor: tensor.unbind(), shape: shape.clone(), dtype });
-            Ok((address, owner))
-        });
-        attempt.map_err(|error| {
-            *self.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
-            Error::OutOfMemory {
-                device: self.device.to_string(),
-                bytes: shape.elements() * dtype.size(),
-            }
+        Python::attach(|py| {
+            let attempt = self.empty(py, shape, dtype).and_then(|tensor| {
+                let address = address_of(&tensor)?;
+                let owner: Owner =
+                    Box::new(Allocation { tensor: tensor.unbind(), shape: shape.clone(), dtype });
+                Ok((address, owner))
+            });
+            attempt.map_err(|error| {
+                *self.failure() = Some(error);
+                let bytes = shape.elements() * dtype.size();
+                Error::OutOfMemory { device: self.device_name(py), bytes }
+            })
         })
     }
 }
 
-fn raise(error: Error) -> PyErr {
+pub(crate) fn raise(error: Error) -> PyErr {
     match error {
         Error::DType { .. } => PyTypeError::new_err(error.to_string()),
-        Error::Cuda { .. } | Error::CudaUnavailable { .. } | Error::Fault { .. } => {
-            PyRuntimeError::new_err(error.to_string())
-        }
+        Error::Cuda { .. }
+        | Error::CudaUnavailable { .. }
+        | Error::Fault { .. }
+        | Error::Communication { .. } => PyRuntimeError::new_err(error.to_string()),
         _ => PyValueError::new_err(error.to_string()),
     }
 }
@@ -81,51 +109,63 @@ fn current_device(py: Python<'_>, index: isize) -> PyResult<Device> {
 /// A call runs on the device of its first argument.
 pub(crate) struct Call<'py> {
     py: Python<'py>,
+    torch: &'static Torch,
     index: isize,
     device: Device,
     allocator: Arc<TorchAllocator>,
 }
 
 impl<'py> Call<'py> {
-    pub(crate) fn new(first: &Object<'py>) -> PyResult<Self> {
-        let py = first.py();
+    /// Starts a call, and borrows its first argument.
+    pub(crate) fn new(name: &'static str, first: &Object<'py>) -> PyResult<(Self, Tensor)> {
+        let (py, torch) = (first.py(), Torch::get(first.py())?);
+        let dtype = our_dtype(name, first)?;
         let index = first.call_method0(intern!(py, "get_device"))?.extract()?;
-        let device = first.getattr(intern!(py, "device"))?.unbind();
-        let allocator = Arc::new(TorchAllocator { device, failure: Mutex::default() });
-        Ok(Self {
-            py,
-            index,
-            device: current_device(py, index)?.with_allocator(allocator.clone()),
-            allocator,
-        })
+        let model = first.clone().unbind();
+        let allocator = Arc::new(TorchAllocator { model, dtype, failure: Mutex::default() });
+        let device = current_device(py, index)?.with_allocator(allocator.clone());
+        let call = Self { py, torch, index, device, allocator };
+        call.view(name, first, dtype).map(|first| (call, first))
     }
 
-    /// Borrows a tensor that PyTorch's dispatcher has passed to a CPU or CUDA implementation.
+    /// Borrows a CPU or CUDA tensor.
     pub(crate) fn borrow(&self, name: &'static str, tensor: &Object<'py>) -> PyResult<Tensor> {
-        let py = self.py;
-        if tensor.call_method0(intern!(py, "get_device"))?.extract::<isize>()? != self.index {
-            return Err(raise(Error::device(
-                name,
-                &self.allocator.device,
-                tensor.getattr("device")?,
+        self.borrow_as(name, tensor, our_dtype(name, tensor)?)
+    }
+
+    /// Borrows the bytes of an FP8 tensor.
+    pub(crate) fn borrow_fp8(&self, name: &'static str, tensor: &Object<'py>) -> PyResult<Tensor> {
+        let theirs = dtype_of(name, tensor)?;
+        if !theirs.is(&self.torch.fp8) {
+            return Err(PyTypeError::new_err(format!(
+                "`{name}` has dtype {theirs}, expected torch.float8_e4m3fn as it has scales"
             )));
         }
-        let theirs = tensor.getattr(intern!(py, "dtype"))?;
-        let unsupported = || {
-            PyTypeError::new_err(format!(
-                "`{name}` has dtype {theirs}, which moeloom does not support"
-            ))
-        };
-        let dtype = Torch::get(py)?.dtype_of(&theirs).ok_or_else(unsupported)?;
-        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-        let strides: Vec<usize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
-        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        self.borrow_as(name, tensor, DType::U8)
+    }
+
+    fn borrow_as(
+        &self,
+        name: &'static str,
+        tensor: &Object<'py>,
+        dtype: DType,
+    ) -> PyResult<Tensor> {
+        let py = self.py;
+        if tensor.call_method0(intern!(py, "get_device"))?.extract::<isize>()? != self.index {
+            let expected = self.allocator.device_name(py);
+            return Err(raise(Error::device(name, expected, tensor.getattr("device")?)));
+        }
+        self.view(name, tensor, dtype)
+    }
+
+    /// `tensor` is on the call's device, and its elements have the size of `dtype`.
+    fn view(&self, name: &'static str, tensor: &Object<'py>, dtype: DType) -> PyResult<Tensor> {
+        let py = self.py;
+        let shape = sizes(&tensor.getattr(intern!(py, "shape"))?)?;
+        let strides = sizes(&tensor.call_method0(intern!(py, "stride"))?)?;
+        let address = address_of(tensor)?;
         if address == 0 && !shape.contains(&0) {
-            return Err(raise(Error::invalid(
-                name,
-                "a tensor with memory",
-                "one whose storage was freed",
-            )));
+            return Err(raise(Error::invalid(name, "a tensor with memory", "one with no storage")));
         }
         let owner = Box::new(tensor.clone().unbind());
         // SAFETY: the owner keeps the tensor's memory, which PyTorch frees in stream order. As with
@@ -139,29 +179,73 @@ impl<'py> Call<'py> {
     pub(crate) fn run<R: IntoIterator<Item = Tensor>>(
         &self,
         work: impl FnOnce() -> Result<R> + Send,
-    ) -> PyResult<Vec<Py<PyAny>>> {
+    ) -> Tensors {
         let whole = || work()?.into_iter().map(into_allocation).collect::<Result<Vec<_>>>();
         let outcome = if self.device.is_cpu() { self.py.detach(whole) } else { whole() };
-        let failure =
-            || self.allocator.failure.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let tensors = outcome.map_err(|error| failure().unwrap_or_else(|| raise(error)))?;
-        Ok(tensors
-            .iter()
-            .filter_map(Tensor::owner::<Allocation>)
-            .map(|owner| owner.tensor.clone_ref(self.py))
-            .collect())
+        let failure = |error| self.allocator.failure().take().unwrap_or_else(|| raise(error));
+        let hand_over = |(tensor, transposed): &(Tensor, bool)| {
+            let theirs = allocation(self.py, tensor)?;
+            if *transposed {
+                // In place, so that autograd gets a tensor that it may keep and not a view.
+                theirs.call_method1(intern!(self.py, "transpose_"), (1, 2))?;
+            }
+            Ok(theirs.unbind())
+        };
+        outcome.map_err(failure)?.iter().map(hand_over).collect()
     }
 }
 
-/// The tensor if it is a whole allocation, and otherwise a copy that is.
-fn into_allocation(tensor: Tensor) -> Result<Tensor> {
-    let is_whole =
-        |owner: &Allocation| owner.shape == *tensor.shape() && owner.dtype == tensor.dtype();
-    if tensor.owner().is_some_and(is_whole) && tensor.is_contiguous() {
-        return Ok(tensor);
+fn our_dtype(name: &'static str, tensor: &Object<'_>) -> PyResult<DType> {
+    let (torch, theirs) = (Torch::get(tensor.py())?, dtype_of(name, tensor)?);
+    torch.our_dtype(&theirs).ok_or_else(|| {
+        let remedy = if theirs.is(&torch.fp8) { " without scales" } else { "" };
+        PyTypeError::new_err(format!(
+            "`{name}` has dtype {theirs}, which moeloom does not support{remedy}"
+        ))
+    })
+}
+
+fn dtype_of<'py>(name: &'static str, tensor: &Object<'py>) -> PyResult<Object<'py>> {
+    if !Torch::get(tensor.py())?.is_tensor(tensor)? {
+        let class = tensor.get_type().name()?;
+        return Err(PyTypeError::new_err(format!("`{name}` is a {class}, expected a tensor")));
+    }
+    tensor.getattr(intern!(tensor.py(), "dtype"))
+}
+
+fn address_of(tensor: &Object<'_>) -> PyResult<usize> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract::<u64>().map(|at| at as usize)
+}
+
+/// Extents or strides, which are never negative. Python converts to a signed integer faster.
+fn sizes(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
+    tuple
+        .cast::<PyTuple>()?
+        .iter_borrowed()
+        .map(|size| size.extract().map(isize::unsigned_abs))
+        .collect()
+}
+
+/// The PyTorch tensor that the call allocated for `tensor`.
+pub(crate) fn allocation<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Object<'py>> {
+    let foreign = || PyRuntimeError::new_err(format!("{tensor:?} is not from PyTorch's allocator"));
+    Ok(tensor.owner::<Allocation>().ok_or_else(foreign)?.tensor.bind(py).clone())
+}
+
+/// A whole allocation that holds `tensor`, and whether as its transpose. Any other view is copied.
+fn into_allocation(tensor: Tensor) -> Result<(Tensor, bool)> {
+    let is_whole = |view: &Tensor| {
+        let fits = |owner: &Allocation| owner.shape == *view.shape() && owner.dtype == view.dtype();
+        view.owner().is_some_and(fits) && view.is_contiguous()
+    };
+    if is_whole(&tensor) {
+        return Ok((tensor, false));
+    }
+    if tensor.transpose(1, 2).is_ok_and(|transposed| is_whole(&transposed)) {
+        return Ok((tensor, true));
     }
     let whole = Tensor::empty(tensor.shape(), tensor.dtype(), tensor.device())?;
-    copy(&tensor, &whole).map(|()| whole)
+    copy(&tensor, &whole).map(|()| (whole, false))
 }
 
 /// Refuses an argument to be written that shares memory with one to be read.
@@ -185,8 +269,7 @@ pub(crate) fn require_apart<'a>(
 /// Starts a [`Call`] as `$call`, and shadows each argument with its borrowed tensor.
 macro_rules! borrow {
     ($call:ident: $first:ident $(, $rest:ident)*) => {
-        let $call = $crate::call::Call::new($first)?;
-        let $first = $call.borrow(stringify!($first), $first)?;
+        let ($call, $first) = $crate::call::Call::new(stringify!($first), $first)?;
         $(let $rest = $call.borrow(stringify!($rest), $rest)?;)*
     };
 }

@@ -1,218 +1,143 @@
-//! Routing, the experts and the whole layer. A backward pass returns the gradients that are `wanted`.
-
-#![allow(clippy::too_many_arguments, reason = "an operator's schema is a flat list")]
+//! The whole layer. Its backward pass returns the gradients that are wanted.
 
 use moeloom_autograd::{
-    Error, ExpertsRequest, GradientRequest, MoeLayer, Result, RouterScoring, RouterWeightOptions,
-    RoutingOptions, RoutingPlan, SavedForward, SwiGluExperts, Tensor, WeightGradient, cast,
-    selected_router_backward,
+    DType, Error, GradientRequest, MoeLayer, MoeTape, Result, SavedForward, SavedShared,
+    SharedExpert, SharedRequest, Tensor, WeightGradient,
 };
-use pyo3::prelude::*;
+use pyo3::{prelude::*, types::PyTuple};
 
-use crate::call::{Object, Tensors, borrow};
+use crate::{
+    arguments::{Arguments, python_names, renamed},
+    call::{Tensors, raise},
+    experts::{Form, read_experts},
+    routing::Choice,
+};
 
-fn options(top_k: i64, renormalize: bool) -> Result<RoutingOptions> {
-    let top_k = top_k.try_into().map_err(|_| Error::invalid("top_k", "at least 1", top_k))?;
-    Ok(RoutingOptions { top_k, renormalize })
+const SHARED_NAMES: [(&str, &str); 5] = [
+    ("gate_up", "shared.gate_up"),
+    ("up", "shared.gate_up"),
+    ("down", "shared.down"),
+    ("gate", "shared.gate"),
+    ("expert", "shared"),
+];
+
+/// Reads the `SHARED` group of a schema.
+fn read_shared(
+    arguments: &mut Arguments<'_, '_>,
+    form: Form,
+    hidden: &Tensor,
+) -> PyResult<Option<SharedExpert>> {
+    let gate_up = arguments.weights(["shared.gate_up", "shared.gate_up_scales"])?;
+    let down = arguments.weights(["shared.down", "shared.down_scales"])?;
+    let shared = match (gate_up, down, arguments.optional("shared.gate")?) {
+        (None, None, None) => return Ok(None),
+        (Some(gate_up), Some(down), gate) => {
+            form.build(gate_up, down, hidden).and_then(|expert| SharedExpert::new(expert, gate))
+        }
+        _ => Err(Error::invalid("shared", "one with `gate_up` and `down`", "incomplete")),
+    };
+    shared.map(Some).map_err(|error| raise(renamed(error, &SHARED_NAMES)))
 }
 
-fn weight_gradient(wanted: bool) -> WeightGradient<'static> {
-    if wanted { WeightGradient::New } else { WeightGradient::Frozen }
+/// The arguments that the layer's operators start with.
+struct Inputs {
+    hidden: Tensor,
+    layer: MoeLayer,
+    replayed: Option<Tensor>,
+    /// Whether the shared expert has a gate, if there is such an expert.
+    shared_has_gate: Option<bool>,
 }
 
-/// Gives an error the Python name of the argument at fault.
-fn renamed(mut error: Error) -> Error {
-    if let Error::Shape { argument, .. }
-    | Error::DType { argument, .. }
-    | Error::Invalid { argument, .. } = &mut error
-    {
-        *argument = match *argument {
-            "tokens" => "hidden",
-            "ids" => "expert_ids",
-            "weights" => "expert_weights",
-            "gate" => "gate_up",
-            same => same,
-        };
+impl Inputs {
+    fn read<'a, 'py>(all: &'a Bound<'py, PyTuple>) -> PyResult<(Arguments<'a, 'py>, Self)> {
+        let (mut arguments, hidden) = Arguments::new("hidden", all)?;
+        let router = arguments.tensor("router")?;
+        let Choice { routing, replayed } = Choice::read(&mut arguments)?;
+        let (experts, form) = read_experts(&mut arguments, &hidden)?;
+        let shared = read_shared(&mut arguments, form, &hidden)?;
+        let shared_has_gate = shared.as_ref().map(|shared| shared.gate().is_some());
+        let mut layer = MoeLayer::new(router, experts, routing);
+        if let Some(shared) = shared {
+            layer = layer.and_then(|layer| layer.with_shared_expert(shared));
+        }
+        let layer = layer.map_err(|error| raise(python_names(error)))?;
+        Ok((arguments, Self { hidden, layer, replayed, shared_has_gate }))
     }
-    error
+
+    fn forward(&self) -> Result<(Tensor, MoeTape)> {
+        match &self.replayed {
+            Some(ids) => self.layer.forward_with_ids(&self.hidden, ids),
+            None => self.layer.forward(&self.hidden),
+        }
+    }
 }
 
-/// Runs `work` on the experts and the caller's routing.
-fn with_plan<R>(
-    [ids, weights, gate_up, down]: [&Tensor; 4],
-    work: impl FnOnce(SwiGluExperts, RoutingPlan) -> Result<R>,
-) -> Result<R> {
-    let experts = SwiGluExperts::from_fused(gate_up.clone(), down.clone());
-    let planned = experts.and_then(|experts| {
-        Ok((RoutingPlan::from_weights(ids, weights, experts.count())?, experts))
-    });
-    planned.and_then(|(plan, experts)| work(experts, plan)).map_err(renamed)
-}
-
-/// Runs `work` on the layer.
-fn with_layer<R>(
-    [router, gate_up, down]: [Tensor; 3],
-    (top_k, renormalize): (i64, bool),
-    work: impl FnOnce(MoeLayer) -> Result<R>,
-) -> Result<R> {
-    let experts = SwiGluExperts::from_fused(gate_up, down);
-    experts
-        .and_then(|experts| MoeLayer::new(router, experts, options(top_k, renormalize)?))
-        .and_then(work)
-        .map_err(renamed)
-}
-
-#[pyfunction]
-pub(crate) fn route<'py>(logits: &Object<'py>, top_k: i64, renormalize: bool) -> Tensors {
-    borrow!(call: logits);
-    call.run(|| {
-        let plan = moeloom_autograd::route(&logits, options(top_k, renormalize)?)?;
-        Ok([plan.weights().clone(), plan.expert_indices().clone()])
+#[pyfunction(signature = (*all))]
+pub(crate) fn moe(all: &Bound<'_, PyTuple>) -> Tensors {
+    let (arguments, inputs) = Inputs::read(all)?;
+    arguments.run(|| match inputs.replayed {
+        Some(_) => Ok([inputs.forward()?.0]),
+        None => Ok([inputs.layer.infer(&inputs.hidden)?]),
     })
 }
 
-#[pyfunction]
-pub(crate) fn route_backward<'py>(
-    grad: &Object<'py>,
-    logits: &Object<'py>,
-    ids: &Object<'py>,
-    renormalize: bool,
-) -> Tensors {
-    borrow!(call: logits, grad, ids);
-    let options = RouterWeightOptions { scoring: RouterScoring::Softmax, renormalize, scale: 1.0 };
-    call.run(|| Ok([selected_router_backward(&logits, &ids, &grad, options)?]))
-}
-
-#[pyfunction]
-pub(crate) fn experts<'py>(
-    hidden: &Object<'py>,
-    expert_ids: &Object<'py>,
-    expert_weights: &Object<'py>,
-    gate_up: &Object<'py>,
-    down: &Object<'py>,
-) -> Tensors {
-    borrow!(call: hidden, expert_ids, expert_weights, gate_up, down);
-    call.run(|| {
-        with_plan([&expert_ids, &expert_weights, &gate_up, &down], |experts, plan| {
-            Ok([experts.forward_routed(&hidden, &plan)?])
-        })
+#[pyfunction(signature = (*all))]
+pub(crate) fn moe_training(all: &Bound<'_, PyTuple>) -> Tensors {
+    let (arguments, inputs) = Inputs::read(all)?;
+    arguments.run(|| {
+        let (output, tape) = inputs.forward()?;
+        let SavedForward { logits, ids, pre_activations, shared } = tape.saved();
+        let (gate, shared) = shared.map(|saved| (saved.logits, saved.pre_activations)).unzip();
+        // An operator cannot return `None`.
+        let or_empty = |saved: Option<Tensor>| {
+            saved.map_or_else(|| Tensor::empty(&[0], DType::F32, output.device()), Ok)
+        };
+        let (gate, shared) = (or_empty(gate.flatten())?, or_empty(shared)?);
+        Ok([output, logits, ids, pre_activations, gate, shared])
     })
 }
 
-#[pyfunction]
-pub(crate) fn experts_training<'py>(
-    hidden: &Object<'py>,
-    expert_ids: &Object<'py>,
-    expert_weights: &Object<'py>,
-    gate_up: &Object<'py>,
-    down: &Object<'py>,
-) -> Tensors {
-    borrow!(call: hidden, expert_ids, expert_weights, gate_up, down);
-    call.run(|| {
-        with_plan([&expert_ids, &expert_weights, &gate_up, &down], |experts, plan| {
-            let (output, tape) = experts.forward_training(&hidden, &plan)?;
-            Ok([output, tape.pre_activations().clone()])
-        })
-    })
-}
-
-#[pyfunction]
-pub(crate) fn experts_backward<'py>(
-    grad: &Object<'py>,
-    hidden: &Object<'py>,
-    expert_ids: &Object<'py>,
-    expert_weights: &Object<'py>,
-    gate_up: &Object<'py>,
-    down: &Object<'py>,
-    pre_activations: &Object<'py>,
-    wanted: [bool; 4],
-) -> Tensors {
-    borrow!(call: hidden, grad, expert_ids, expert_weights, gate_up, down, pre_activations);
-    let request = ExpertsRequest {
-        tokens: wanted[0],
-        routing_weights: wanted[1],
-        gate_up: weight_gradient(wanted[2]),
-        down: weight_gradient(wanted[3]),
-        ..Default::default()
-    };
-    call.run(|| {
-        with_plan([&expert_ids, &expert_weights, &gate_up, &down], |experts, plan| {
-            let all =
-                experts.restore_tape(&hidden, &plan, &pre_activations)?.backward(&grad, request)?;
-            let tokens = all.tokens.map(|slots| slots.sum(None)).transpose()?;
-            let weights =
-                all.routing_weights.map(|grad| cast(&grad, expert_weights.dtype())).transpose()?;
-            Ok([tokens, weights, all.gate_up, all.down].into_iter().flatten())
-        })
-    })
-}
-
-#[pyfunction]
-pub(crate) fn moe<'py>(
-    hidden: &Object<'py>,
-    router: &Object<'py>,
-    gate_up: &Object<'py>,
-    down: &Object<'py>,
-    top_k: i64,
-    renormalize: bool,
-) -> Tensors {
-    borrow!(call: hidden, router, gate_up, down);
-    call.run(|| {
-        with_layer([router, gate_up, down], (top_k, renormalize), |layer| {
-            Ok([layer.infer(&hidden)?])
-        })
-    })
-}
-
-#[pyfunction]
-pub(crate) fn moe_training<'py>(
-    hidden: &Object<'py>,
-    router: &Object<'py>,
-    gate_up: &Object<'py>,
-    down: &Object<'py>,
-    top_k: i64,
-    renormalize: bool,
-) -> Tensors {
-    borrow!(call: hidden, router, gate_up, down);
-    call.run(|| {
-        with_layer([router, gate_up, down], (top_k, renormalize), |layer| {
-            let (output, tape) = layer.forward(&hidden)?;
-            let SavedForward { logits, ids, pre_activations, .. } = tape.saved();
-            Ok([output, logits, ids, pre_activations])
-        })
-    })
-}
-
-#[pyfunction]
-pub(crate) fn moe_backward<'py>(
-    grad: &Object<'py>,
-    hidden: &Object<'py>,
-    router: &Object<'py>,
-    gate_up: &Object<'py>,
-    down: &Object<'py>,
-    logits: &Object<'py>,
-    ids: &Object<'py>,
-    pre_activations: &Object<'py>,
-    top_k: i64,
-    renormalize: bool,
-    wanted: [bool; 4],
-) -> Tensors {
-    borrow!(call: hidden, grad, router, gate_up, down, logits, ids, pre_activations);
+#[pyfunction(signature = (*all))]
+pub(crate) fn moe_backward(all: &Bound<'_, PyTuple>) -> Tensors {
+    let (mut arguments, Inputs { hidden, layer, shared_has_gate, .. }) = Inputs::read(all)?;
+    let (logits, ids) = (arguments.tensor("logits")?, arguments.tensor("ids")?);
+    let pre_activations = arguments.tensor("pre_activations")?;
+    let (gate, shared) =
+        (arguments.tensor("shared_logits")?, arguments.tensor("shared_pre_activations")?);
+    let shared = shared_has_gate
+        .map(|has_gate| SavedShared { logits: has_gate.then_some(gate), pre_activations: shared });
+    let (grad, grad_logits) = (arguments.tensor("grad")?, arguments.optional("grad_logits")?);
+    let wanted = arguments.wanted()?;
     let request = GradientRequest {
-        tokens: wanted[0],
-        router: weight_gradient(wanted[1]),
-        gate_up: weight_gradient(wanted[2]),
-        down: weight_gradient(wanted[3]),
-        ..Default::default()
+        tokens: wanted.has("hidden"),
+        router: wanted.weight("router"),
+        gate_up: wanted.weight("gate_up"),
+        down: wanted.weight("down"),
+        gate_up_bias: wanted.weight("gate_up_bias"),
+        down_bias: wanted.weight("down_bias"),
+        shared: SharedRequest {
+            gate: wanted.weight("shared_gate"),
+            gate_up: wanted.weight("shared_gate_up"),
+            down: wanted.weight("shared_down"),
+            gate_up_bias: WeightGradient::Frozen,
+            down_bias: WeightGradient::Frozen,
+        },
+        logits: grad_logits.as_ref(),
     };
-    call.run(|| {
-        with_layer([router, gate_up, down], (top_k, renormalize), |layer| {
-            let tape = layer.restore_tape(
-                &hidden,
-                &SavedForward { logits, ids, pre_activations, shared: None },
-            )?;
-            let all = tape.backward_with(&grad, request)?;
-            Ok([all.tokens, all.router, all.gate_up, all.down].into_iter().flatten())
-        })
+    arguments.run(|| {
+        let tape =
+            layer.restore_tape(&hidden, &SavedForward { logits, ids, pre_activations, shared })?;
+        let all = tape.backward_with(&grad, request)?;
+        wanted.pick(vec![
+            ("hidden", all.tokens),
+            ("router", all.router),
+            ("gate_up", all.gate_up),
+            ("down", all.down),
+            ("gate_up_bias", all.gate_up_bias),
+            ("down_bias", all.down_bias),
+            ("shared_gate", all.shared.gate),
+            ("shared_gate_up", all.shared.gate_up),
+            ("shared_down", all.shared.down),
+        ])
     })
 }

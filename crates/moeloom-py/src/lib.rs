@@ -3,19 +3,22 @@
 //! Each function borrows its PyTorch tensors, runs on PyTorch's current stream and returns tensors
 //! from PyTorch's allocator. Autograd and fake tensors are in the Python package.
 
+mod arguments;
 mod call;
+mod experts;
 mod layer;
 mod operators;
+mod routing;
 mod torch;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
     use crate::{
-        layer::{
-            experts, experts_backward, experts_training, moe, moe_backward, moe_training, route,
-            route_backward,
-        },
+        experts::{experts, experts_backward, experts_training},
+        layer::{moe, moe_backward, moe_training},
         operators::{argmax, argmax_into, argmax_pair, gated_delta_rule, rms_norm},
+        routing::{route, route_backward, router_losses, router_losses_backward},
+        torch::is_direct,
     };
 }

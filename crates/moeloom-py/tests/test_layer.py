@@ -95,6 +95,8 @@ def test_the_module_learns(device):
         (1, lambda x: x[1:], ValueError, "router"),
         (2, lambda x: x[:, 1:], ValueError, "gate_up"),
         (3, lambda x: x.mT, ValueError, "down"),
+        (3, lambda x: x.to("meta"), ValueError, "down"),
+        (0, lambda x: x.tolist(), TypeError, "hidden"),
         (4, lambda _: 7, ValueError, "top_k"),
         (4, lambda _: -1, ValueError, "top_k"),
     ],
@@ -113,6 +115,8 @@ def test_bad_routing_names_the_argument(device):
         moeloom.experts(hidden, ids.float(), weights, gate_up, down)
     with pytest.raises(ValueError, match="`expert_weights`"):
         moeloom.experts(hidden, ids, weights[:, :1], gate_up, down)
+    with pytest.raises(ValueError, match="`expert_ids`"):
+        moeloom.experts(hidden, ids[1:], weights[1:], gate_up, down)
     if device == "cuda":
         with pytest.raises(ValueError, match="`down` is on cpu"):
             moeloom.experts(hidden, ids, weights, gate_up, down.cpu())

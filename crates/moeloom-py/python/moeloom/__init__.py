@@ -4,11 +4,19 @@ Shapes are written with T tokens, H hidden width, I expert width, E experts and 
 token. Import `moeloom.transformers` to use these kernels in transformers.
 """
 
-from moeloom._layer import MoE, experts, moe, route
+from moeloom._layer import RouterLosses, Routing, experts, moe, route, router_losses
+from moeloom._module import MoE
 from moeloom._operators import argmax, argmax_pair, gated_delta_rule, rms_norm
+from moeloom._options import ClampedSwiGLU, ExpertOptions, SharedExpert, SigmoidRouting
 
 __all__ = [
+    "ClampedSwiGLU",
+    "ExpertOptions",
     "MoE",
+    "RouterLosses",
+    "Routing",
+    "SharedExpert",
+    "SigmoidRouting",
     "argmax",
     "argmax_pair",
     "experts",
@@ -16,4 +24,5 @@ __all__ = [
     "moe",
     "rms_norm",
     "route",
+    "router_losses",
 ]

@@ -1,59 +1,150 @@
 """Routing, the experts and the whole layer."""
 
+from typing import Any, Literal, NamedTuple, overload
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_compiling
+from typing_extensions import Unpack
 
 from moeloom import _layer_ops as ops
-from moeloom._library import needs_gradient
+from moeloom import _native
+from moeloom._library import names_in, needs_gradient
+from moeloom._options import (
+    ExpertOptions,
+    SharedExpert,
+    SigmoidRouting,
+    as_rows,
+    autocast,
+    expert_arguments,
+    routing_arguments,
+    shared_arguments,
+    unflatten,
+)
+
+ROUTED_NAMES, _LAYER_NAMES = names_in(ops.ROUTED), names_in(ops.LAYER)
 
 
-def _autocast(hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    """Under autocast, the arguments in its dtype, as for `torch.nn.functional.linear`."""
-    device = "cuda" if hidden.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return hidden, *weights
-    dtype = torch.get_autocast_dtype(device)
-    return tuple(x.to(dtype) if x.is_floating_point() else x for x in (hidden, *weights))
+class Routing(NamedTuple):
+    """What a router did: its differentiable f32 `logits [...,E]` and int64 `expert_ids [...,k]`."""
+
+    logits: Tensor
+    expert_ids: Tensor
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    """All leading dimensions as one."""
-    if tensor.dim() == 2:
-        return tensor
-    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.unsqueeze(0)
+class RouterLosses(NamedTuple):
+    """Two differentiable f32 scalars, and the int64 count `[E]` of the choices of each expert."""
+
+    load_balancing: Tensor
+    z_loss: Tensor
+    tokens_per_expert: Tensor
 
 
-def _unflatten(output: Tensor, model: Tensor) -> Tensor:
-    return output if model.dim() == 2 else output.view(*model.shape[:-1], output.size(1))
-
-
-def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    sigmoid: SigmoidRouting | None = None,
+    expert_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """The top k of a softmax over `logits [...,E]`: int64 ids and f32 weights, both `[...,k]`.
 
-    Choices are in descending order, with ties going to the lower id. With `renormalize`, each
-    token's weights add up to 1. The weights are differentiable.
+    Choices are in descending order, with ties going to the lower id. The weights are
+    differentiable.
+
+    Args:
+        renormalize: divides a token's weights by their sum.
+        sigmoid: scores by sigmoids in place of the softmax.
+        expert_ids: recorded ids `[...,k]` to replay. Their weights still come from `logits`.
     """
-    weights, ids = ops.route(_rows(logits), top_k, renormalize)
-    return _unflatten(ids.long(), logits), _unflatten(weights, logits)
+    routing = routing_arguments(top_k, renormalize, expert_ids, sigmoid)
+    weights, ids = ops.route(as_rows("logits", logits), *routing)
+    return unflatten(ids.long(), logits), unflatten(weights, logits)
+
+
+def router_losses(
+    logits: Tensor, expert_ids: Tensor, *, mask: Tensor | None = None, sigmoid: bool = False
+) -> RouterLosses:
+    """The auxiliary losses of `logits [...,E]`, whose tokens chose `expert_ids [...,k]`.
+
+    Over the N real tokens, the load-balancing loss is `E * sum(tokens_per_expert / N * mean
+    probability)`, which is k when the load is even. The z-loss is the mean of
+    `logsumexp(logits)**2`.
+
+    Args:
+        mask: a value for each token, with 0 or False for padding, which counts for nothing.
+        sigmoid: takes a token's sigmoids over their sum as its probabilities, not its softmax.
+    """
+    rows = as_rows("logits", logits), as_rows("expert_ids", expert_ids)
+    if mask is not None:
+        mask = as_rows("mask", mask).flatten().bool().to(torch.uint8)
+    values, counts = ops.router_losses(*rows, mask, sigmoid)
+    return RouterLosses(values[0], values[1], counts.long())
+
+
+def routed_rows(hidden: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return as_rows("hidden", hidden), as_rows("expert_ids", ids), as_rows("expert_weights", weights)
 
 
 def experts(
-    hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor
+    hidden: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    **options: Unpack[ExpertOptions],
 ) -> Tensor:
-    """Each token's weighted sum of its SwiGLU experts, with the shape of `hidden [...,H]`.
+    """Each token's weighted sum of its experts, with the shape of `hidden [...,H]`.
 
     Args:
         expert_ids: int32 or int64 `[...,k]`. An id of -1 or E adds nothing, and any other id out of
             range makes its token's output NaN.
         expert_weights: `[...,k]`, of any floating-point dtype.
         gate_up: `[E,2I,H]`, gate rows first.
-        down: `[E,H,I]`.
+        down: `[E,H,I]`. Pass weights that are stored transposed as `weight.mT`: they are read in
+            place, and their gradients are made in their own layout.
+        options: biases, other activations and FP8 scales. See `ExpertOptions`.
     """
-    tokens, gate_up, down = _autocast(_rows(hidden), gate_up, down)
-    arguments = tokens, _rows(expert_ids), _rows(expert_weights), gate_up, down
+    arguments = routed_rows(hidden, expert_ids, expert_weights) + expert_arguments(
+        gate_up, down, **options
+    )
+    if not is_compiling() and _native.is_direct(arguments):
+        return unflatten(_native.experts(*arguments)[0], hidden)
+    arguments = autocast(ROUTED_NAMES, arguments)
     if needs_gradient(*arguments):
-        return _unflatten(ops.experts_training(*arguments)[0], hidden)
-    return _unflatten(ops.experts(*arguments), hidden)
+        return unflatten(ops.experts_training(*arguments)[0], hidden)
+    return unflatten(ops.experts(*arguments), hidden)
+
+
+@overload
+def moe(
+    hidden: Tensor,
+    router: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    *,
+    return_routing: Literal[True],
+    **options: Any,
+) -> tuple[Tensor, Routing]: ...
+
+
+@overload
+def moe(
+    hidden: Tensor,
+    router: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    sigmoid: SigmoidRouting | None = None,
+    expert_ids: Tensor | None = None,
+    shared: SharedExpert | None = None,
+    return_routing: Literal[False] = False,
+    **options: Unpack[ExpertOptions],
+) -> Tensor: ...
 
 
 def moe(
@@ -64,53 +155,34 @@ def moe(
     top_k: int,
     *,
     renormalize: bool = True,
-) -> Tensor:
+    sigmoid: SigmoidRouting | None = None,
+    expert_ids: Tensor | None = None,
+    shared: SharedExpert | None = None,
+    return_routing: bool = False,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Routing]:
     """The whole layer: `route` on the f32 logits from `router [E,H]`, then `experts`.
 
-    A token's output has the same bits alone, in any batch and in training.
+    It has the options of both. A token's output has the same bits alone, in any batch and in
+    training.
+
+    Args:
+        shared: an expert whose output is added to every token's.
+        return_routing: also returns the `Routing`, for `router_losses` or a later replay.
     """
-    tensors = _autocast(_rows(hidden), router, gate_up, down)
-    if needs_gradient(*tensors):
-        return _unflatten(ops.moe_training(*tensors, top_k, renormalize)[0], hidden)
-    return _unflatten(ops.moe(*tensors, top_k, renormalize), hidden)
-
-
-class MoE(nn.Module):
-    """`moe` with its parameters `router`, `gate_up` and `down`, initialised as `nn.Linear` is."""
-
-    def __init__(
-        self,
-        hidden_size: int,
-        intermediate_size: int,
-        num_experts: int,
-        top_k: int,
-        *,
-        renormalize: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        if not 1 <= top_k <= num_experts:
-            raise ValueError(f"`top_k` is {top_k}, expected 1 to {num_experts}")
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.top_k, self.renormalize = top_k, renormalize
-        self.router = parameter(num_experts, hidden_size)
-        self.gate_up = parameter(num_experts, 2 * intermediate_size, hidden_size)
-        self.down = parameter(num_experts, hidden_size, intermediate_size)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        for weight in (self.router, self.gate_up, self.down):
-            bound = max(weight.size(-1), 1) ** -0.5
-            nn.init.uniform_(weight, -bound, bound)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        weights = self.router, self.gate_up, self.down
-        return moe(hidden, *weights, self.top_k, renormalize=self.renormalize)
-
-    def extra_repr(self) -> str:
-        count, hidden, intermediate = self.down.shape
-        return f"{hidden}, {intermediate}, num_experts={count}, top_k={self.top_k}"
+    arguments = (
+        (as_rows("hidden", hidden), router)
+        + routing_arguments(top_k, renormalize, expert_ids, sigmoid)
+        + expert_arguments(gate_up, down, **options)
+        + shared_arguments(shared)
+    )
+    if not return_routing and not is_compiling() and _native.is_direct(arguments):
+        return unflatten(_native.moe(*arguments)[0], hidden)
+    arguments = autocast(_LAYER_NAMES, arguments)
+    if not return_routing and not needs_gradient(*arguments):
+        return unflatten(ops.moe(*arguments), hidden)
+    output, logits, ids, *_ = ops.moe_training(*arguments)
+    output = unflatten(output, hidden)
+    if return_routing:
+        return output, Routing(unflatten(logits, hidden), unflatten(ids.long(), hidden))
+    return output

@@ -5,109 +5,97 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeloom._library import differentiate, operator, refuse_gradients, scatter
+from moeloom._library import differentiate, operator
 
-_EXPERTS = "Tensor hidden, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down"
-_LAYER = "Tensor hidden, Tensor router, Tensor gate_up, Tensor down"
-_OPTIONS = "int top_k, bool renormalize"
+# The groups of arguments that `_options.py` builds, and that the native module reads in this order.
+ROUTING = (
+    "int top_k, bool renormalize, Tensor? expert_ids, bool sigmoid, Tensor? selection_bias, "
+    "float scale, int groups, int top_groups, str group_score"
+)
+EXPERTS = (
+    "Tensor gate_up, Tensor? gate_up_scales, Tensor down, Tensor? down_scales, "
+    "Tensor? gate_up_bias, Tensor? down_bias, "
+    "str activation, float alpha, float limit, bool interleaved"
+)
+SHARED = (
+    "Tensor? shared_gate_up, Tensor? shared_gate_up_scales, Tensor? shared_down, "
+    "Tensor? shared_down_scales, Tensor? shared_gate"
+)
+ROUTED = f"Tensor hidden, Tensor expert_ids, Tensor expert_weights, {EXPERTS}"
+LAYER = f"Tensor hidden, Tensor router, {ROUTING}, {EXPERTS}, {SHARED}"
+_LOSSES = "Tensor logits, Tensor expert_ids, Tensor? mask, bool sigmoid"
 
 
-def _like(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape)
+def _output(given: Any) -> Tensor:
+    return given.hidden.new_empty(given.hidden.shape)
 
 
-def _wanted_like(tensors: tuple[Tensor, ...], wanted: list[bool]) -> list[Tensor]:
-    return [_like(tensor) for tensor, is_wanted in zip(tensors, wanted) if is_wanted]
+def _gradient(argument: Tensor) -> Tensor:
+    """That of a stack of transposed matrices is transposed too. Any other is contiguous."""
+    if argument.dim() == 3 and argument.stride(1) == 1 and argument.stride(2) != 1:
+        count, rows, width = argument.shape
+        return argument.new_empty_strided(argument.shape, (rows * width, 1, rows))
+    return argument.new_empty(argument.shape)
 
 
-@operator(f"route(Tensor logits, {_OPTIONS}) -> (Tensor, Tensor)")
-def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    ids = logits.new_empty(logits.size(0), top_k, dtype=torch.int32)
+def _gradients(given: Any) -> list[Tensor]:
+    return [_gradient(getattr(given, name)) for name in given.wanted.split()]
+
+
+def _backward_operator(name: str, arguments: str) -> Any:
+    return operator(f"{name}_backward({arguments}, str wanted) -> Tensor[]")(_gradients)
+
+
+@operator(f"route(Tensor logits, {ROUTING}) -> (Tensor, Tensor)")
+def route(given: Any) -> tuple[Tensor, Tensor]:
+    ids = given.logits.new_empty(given.logits.size(0), given.top_k, dtype=torch.int32)
     return torch.empty_like(ids, dtype=torch.float32), ids
 
 
-@operator("route_backward(Tensor grad, Tensor logits, Tensor ids, bool renormalize) -> Tensor")
-def route_backward(grad: Tensor, logits: Tensor, ids: Tensor, renormalize: bool) -> Tensor:
-    return _like(logits)
+@operator(f"router_losses({_LOSSES}) -> (Tensor, Tensor)")
+def router_losses(given: Any) -> tuple[Tensor, Tensor]:
+    values = given.logits.new_empty(2, dtype=torch.float32)
+    return values, values.new_empty(given.logits.size(1), dtype=torch.int32)
 
 
-@operator(f"experts({_EXPERTS}) -> Tensor")
-def experts(hidden: Tensor, *_: Tensor) -> Tensor:
-    return _like(hidden)
+@operator(f"experts_training({ROUTED}) -> (Tensor, Tensor)")
+def experts_training(given: Any) -> tuple[Tensor, Tensor]:
+    return _output(given), given.hidden.new_empty(given.expert_ids.numel(), given.gate_up.size(1))
 
 
-@operator(f"experts_training({_EXPERTS}) -> (Tensor, Tensor)")
-def experts_training(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
-) -> tuple[Tensor, Tensor]:
-    return _like(hidden), hidden.new_empty(ids.numel(), gate_up.size(1))
-
-
-@operator(
-    f"experts_backward(Tensor grad, {_EXPERTS}, Tensor pre_activations, bool[] wanted) -> Tensor[]"
-)
-def experts_backward(*arguments: Any) -> list[Tensor]:
-    _, hidden, _, weights, gate_up, down, _, wanted = arguments
-    return _wanted_like((hidden, weights, gate_up, down), wanted)
-
-
-@operator(f"moe({_LAYER}, {_OPTIONS}) -> Tensor")
-def moe(hidden: Tensor, *_: object) -> Tensor:
-    return _like(hidden)
-
-
-@operator(f"moe_training({_LAYER}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)")
-def moe_training(
-    hidden: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, top_k: int, renormalize: bool
-) -> tuple[Tensor, ...]:
-    tokens = hidden.size(0)
-    logits = hidden.new_empty(tokens, router.size(0), dtype=torch.float32)
-    ids = hidden.new_empty(tokens, top_k, dtype=torch.int32)
-    return _like(hidden), logits, ids, hidden.new_empty(tokens * top_k, gate_up.size(1))
-
-
-@operator(
-    f"moe_backward(Tensor grad, {_LAYER}, Tensor logits, Tensor ids, Tensor pre_activations, "
-    f"{_OPTIONS}, bool[] wanted) -> Tensor[]"
-)
-def moe_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    return _wanted_like(arguments[:4], arguments[-1])
-
-
-def _save_routing(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], output[1])
-    ctx.renormalize = inputs[2]
-
-
-def _route_gradient(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-    return route_backward(grad, *ctx.saved_tensors, ctx.renormalize), None, None
-
-
-def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    """Keeps the inputs, and the outputs after the first, which exist only for this."""
-    ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)), *output[1:])
-    ctx.options = [x for x in inputs if not isinstance(x, Tensor)]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _experts_gradients(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    wanted = [grad is not None and needed for needed in ctx.needs_input_grad]
-    differentiable = [wanted[0], *wanted[2:]]
-    computed = experts_backward(grad, *ctx.saved_tensors, differentiable) if any(wanted) else []
-    return tuple(scatter(computed, wanted))
-
-
-def _moe_gradients(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    wanted = [grad is not None and needed for needed in ctx.needs_input_grad]
-    computed = (
-        moe_backward(grad, *ctx.saved_tensors, *ctx.options, wanted[:4]) if any(wanted) else []
+@operator(f"moe_training({LAYER}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")
+def moe_training(given: Any) -> tuple[Tensor, ...]:
+    hidden, tokens, shared = given.hidden, given.hidden.size(0), given.shared_gate_up
+    logits = hidden.new_empty(tokens, given.router.size(0), dtype=torch.float32)
+    return (
+        _output(given),
+        logits,
+        hidden.new_empty(tokens, given.top_k, dtype=torch.int32),
+        hidden.new_empty(tokens * given.top_k, given.gate_up.size(1)),
+        logits.new_empty(0 if given.shared_gate is None else (tokens, 1)),
+        logits.new_empty(0) if shared is None else hidden.new_empty(tokens, shared.size(1)),
     )
-    return tuple(scatter(computed, wanted))
 
 
-differentiate(route, _route_gradient, _save_routing)
-differentiate(experts_training, _experts_gradients, _save_forward)
-differentiate(moe_training, _moe_gradients, _save_forward)
-for _op in (route_backward, experts_backward, moe_backward):
-    refuse_gradients(_op)
+experts = operator(f"experts({ROUTED}) -> Tensor")(_output)
+moe = operator(f"moe({LAYER}) -> Tensor")(_output)
+
+differentiate(
+    route, _backward_operator("route", f"Tensor logits, {ROUTING}, Tensor ids, Tensor grad")
+)
+differentiate(
+    router_losses, _backward_operator("router_losses", f"{_LOSSES}, Tensor counts, Tensor grad")
+)
+differentiate(
+    experts_training,
+    _backward_operator("experts", f"{ROUTED}, Tensor pre_activations, Tensor grad"),
+)
+differentiate(
+    moe_training,
+    _backward_operator(
+        "moe",
+        f"{LAYER}, Tensor logits, Tensor ids, Tensor pre_activations, Tensor shared_logits, "
+        "Tensor shared_pre_activations, Tensor grad, Tensor? grad_logits",
+    ),
+    differentiable=2,
+)

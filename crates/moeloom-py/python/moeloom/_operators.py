@@ -1,6 +1,6 @@
 """The operators that have no backward pass."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,31 +9,31 @@ from moeloom._library import needs_gradient, operator, refuse_gradients
 
 
 @operator("argmax(Tensor logits) -> Tensor")
-def _argmax(logits: Tensor) -> Tensor:
-    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+def _argmax(given: Any) -> Tensor:
+    return given.logits.new_empty(given.logits.shape[:-1], dtype=torch.int64)
 
 
 @operator("argmax_into(Tensor logits, Tensor(a!) out) -> ()")
-def _argmax_into(logits: Tensor, out: Tensor) -> None:
+def _argmax_into(given: Any) -> None:
     return None
 
 
 @operator("argmax_pair(Tensor logits) -> Tensor")
-def _argmax_pair(logits: Tensor) -> Tensor:
-    return logits.new_empty((*logits.shape[:-1], 2), dtype=torch.float32)
+def _argmax_pair(given: Any) -> Tensor:
+    return given.logits.new_empty((*given.logits.shape[:-1], 2), dtype=torch.float32)
 
 
 @operator("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor")
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x.new_empty(x.shape)
+def _rms_norm(given: Any) -> Tensor:
+    return given.x.new_empty(given.x.shape)
 
 
 @operator(
     "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor beta, "
     "Tensor(a!) state, Tensor? cu_seqlens, bool tiled_heads) -> Tensor"
 )
-def _gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    return v.new_empty(v.shape)
+def _gated_delta_rule(given: Any) -> Tensor:
+    return given.v.new_empty(given.v.shape)
 
 
 refuse_gradients(_argmax_pair)
