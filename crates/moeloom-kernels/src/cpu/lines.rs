@@ -8,43 +8,48 @@ use super::{
     Isa,
     convert::{Format, with_format},
     isa::prefetch,
+    row_layout::RowLayout,
     vectorized,
 };
 use crate::expect::is_same_view;
 
-/// A borrowed tensor. Its *rows* lie along the last dimension, and are numbered in row-major order.
+/// A borrowed tensor.
 pub(crate) struct Input<'a> {
-    tensor: &'a Tensor,
+    layout: RowLayout<'a>,
     bytes: HostSlice<'a, u8>,
 }
 
 impl<'a> Input<'a> {
     pub(crate) fn new(tensor: &'a Tensor) -> Result<Self> {
-        Ok(Self { tensor, bytes: tensor.host_bytes()? })
+        Ok(Self { layout: RowLayout::new(tensor), bytes: tensor.host_bytes()? })
     }
 
+    #[inline]
     pub(crate) fn row(&self, row: usize) -> Line<'_> {
-        self.line_from(row_offset(self.tensor, row), row_stride(self.tensor))
+        self.line_from(self.layout.offset(row), self.layout.stride)
     }
 
     /// The elements along `axis`, from the one at `index` on.
     #[inline]
     pub(crate) fn line<const RANK: usize>(&self, index: [usize; RANK], axis: usize) -> Line<'_> {
-        let strides = self.tensor.strides();
+        let strides = self.layout.tensor.strides();
         let offset = index.iter().zip(strides).map(|(index, stride)| index * stride).sum();
-        self.line_from(offset, if self.tensor.shape()[axis] == 1 { 1 } else { strides[axis] })
+        self.line_from(
+            offset,
+            if self.layout.tensor.shape()[axis] == 1 { 1 } else { strides[axis] },
+        )
     }
 
     /// A whole row, widened.
     pub(crate) fn row_values(&self, isa: Isa, row: usize) -> Vec<f32> {
-        let mut values = vec![0.0; row_width(self.tensor)];
+        let mut values = vec![0.0; self.layout.width];
         self.row(row).load(isa, &mut values);
         values
     }
 
     #[inline]
     fn line_from(&self, offset: usize, stride: usize) -> Line<'_> {
-        Line::dense(&self.bytes, self.tensor.dtype()).skip(offset).step(stride)
+        Line::dense(&self.bytes, self.layout.tensor.dtype()).skip(offset).step(stride)
     }
 }
 
@@ -79,6 +84,15 @@ impl<'a> Line<'a> {
     pub(crate) fn dense_bytes(self, count: usize) -> &'a [u8] {
         assert!(self.stride == 1 || count <= 1, "a dense line");
         &self.bytes[..count * self.dtype.size()]
+    }
+
+    /// Starts to fetch a short dense line, or as much of a long one as the processor needs to follow it.
+    #[inline]
+    pub(crate) fn prefetch(self, count: usize) {
+        let bytes = (count * self.dtype.size()).min(AHEAD / 4);
+        (0..bytes)
+            .step_by(64)
+            .for_each(|offset| prefetch(self.bytes.as_ptr().wrapping_add(offset)));
     }
 
     /// Like [`Line::dense_bytes`] for any one of evenly spaced lines, of which `second` is the next.
@@ -124,7 +138,7 @@ impl<'a> Line<'a> {
 
 /// A tensor borrowed for writing, whose rows threads can write side by side.
 pub(crate) struct Output<'a> {
-    tensor: &'a Tensor,
+    layout: RowLayout<'a>,
     first: *mut u8,
     _lease: HostSliceMut<'a, u8>,
 }
@@ -135,15 +149,15 @@ unsafe impl Sync for Output<'_> {}
 impl<'a> Output<'a> {
     pub(crate) fn new(tensor: &'a Tensor) -> Result<Self> {
         let mut lease = tensor.host_bytes_mut()?;
-        Ok(Self { tensor, first: lease.as_mut_ptr(), _lease: lease })
+        Ok(Self { layout: RowLayout::new(tensor), first: lease.as_mut_ptr(), _lease: lease })
     }
 
     pub(crate) fn rows(&self) -> usize {
-        self.tensor.elements().checked_div(self.width()).unwrap_or(0)
+        self.layout.rows
     }
 
     pub(crate) fn width(&self) -> usize {
-        row_width(self.tensor)
+        self.layout.width
     }
 
     /// `length` elements of `row`, from `start` on.
@@ -151,13 +165,11 @@ impl<'a> Output<'a> {
     /// # Safety
     ///
     /// No other [`LineMut`] may cover any of them while this one lives.
+    #[inline]
     pub(crate) unsafe fn part(&self, row: usize, start: usize, length: usize) -> LineMut<'_> {
-        assert!(
-            length == 0
-                || (start + length <= self.width() && row * self.width() < self.tensor.elements())
-        );
-        let (dtype, stride) = (self.tensor.dtype(), row_stride(self.tensor));
-        let offset = if length == 0 { 0 } else { row_offset(self.tensor, row) + start * stride };
+        assert!(length == 0 || (start + length <= self.width() && row < self.rows()));
+        let (dtype, stride) = (self.layout.tensor.dtype(), self.layout.stride);
+        let offset = if length == 0 { 0 } else { self.layout.offset(row) + start * stride };
         let first = self.first.wrapping_add(offset * dtype.size());
         LineMut { first, length, dtype, stride, _output: PhantomData }
     }
@@ -365,26 +377,4 @@ const AHEAD: usize = 4096;
 #[inline(always)]
 fn prefetch_ahead(first: *const u8, bytes: usize) {
     (AHEAD..AHEAD + bytes).step_by(64).for_each(|offset| prefetch(first.wrapping_add(offset)));
-}
-
-#[inline]
-fn row_width(tensor: &Tensor) -> usize {
-    tensor.shape().last().copied().unwrap_or(1)
-}
-
-/// The step between a row's elements.
-#[inline]
-fn row_stride(tensor: &Tensor) -> usize {
-    if row_width(tensor) <= 1 { 1 } else { tensor.strides()[tensor.shape().len() - 1] }
-}
-
-#[inline]
-pub(crate) fn row_offset(tensor: &Tensor, mut row: usize) -> usize {
-    let (shape, strides) = (tensor.shape(), tensor.strides());
-    let mut offset = 0;
-    for axis in (1..shape.len().saturating_sub(1)).rev() {
-        offset += row % shape[axis] * strides[axis];
-        row /= shape[axis];
-    }
-    offset + row * strides.first().unwrap_or(&0)
 }

@@ -127,7 +127,12 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
 /// The largest value that is not NaN, or −∞.
 #[inline(always)]
 pub(crate) fn maximum(values: &[f32]) -> f32 {
-    reduce(values, values, f32::NEG_INFINITY, |a, _| a, |best, a| if a > best { a } else { best })
+    let larger = |best, a| if a > best { a } else { best };
+    // Folding the lanes would take longer than so few values do.
+    if values.len() <= LANES / 2 {
+        return values.iter().copied().fold(f32::NEG_INFINITY, larger);
+    }
+    reduce(values, values, f32::NEG_INFINITY, |a, _| a, larger)
 }
 
 #[cfg(test)]

@@ -28,6 +28,7 @@ mod quantized;
 pub(crate) mod records;
 pub(crate) mod rope;
 pub(crate) mod routing;
+mod row_layout;
 pub(crate) mod rows;
 mod selection;
 pub(crate) mod sharding;

@@ -14,6 +14,15 @@ use crate::{
     rows::CombineBackward,
 };
 
+/// Packed rows lie anywhere, so each is asked for this many slots before its turn.
+const SLOTS_AHEAD: usize = 4;
+
+fn prefetch_ahead(packed: &Input<'_>, slot_rows: &[u32], slot: usize, width: usize) {
+    if let Some(&row) = slot_rows.get(slot + SLOTS_AHEAD).filter(|&&row| row != NONE) {
+        packed.row(row as usize).prefetch(width);
+    }
+}
+
 pub(crate) fn gather(_: Tuning, packing: &Packing, tokens: &Tensor, packed: &Tensor) -> Result<()> {
     let (row_tokens, input) = (packing.row_tokens().host::<u32>()?, Input::new(tokens)?);
     for_each_row(
@@ -44,6 +53,7 @@ pub(crate) fn sum_slots(
         let (sums, values) = scratch.split_at_mut(width);
         sums.fill(0.0);
         for slot in token * top_k..(token + 1) * top_k {
+            prefetch_ahead(&packed, &slot_rows, slot, width);
             let weight = weights.as_ref().map_or(1.0, |weights| weights[slot]);
             match slot_rows[slot] {
                 NONE => sums.iter_mut().for_each(|sum| *sum += weight * 0.0),
@@ -78,6 +88,7 @@ pub(crate) fn combine_backward(tuning: Tuning, job: CombineBackward<'_>) -> Resu
         let (grad_values, values) = scratch.split_at_mut(width);
         let grad = grad.row(token).widened(isa, grad_values);
         for (slot, grad_weight) in (token * top_k..).zip(line.as_slice::<f32>()) {
+            prefetch_ahead(&packed, &slot_rows, slot, width);
             *grad_weight = 0.0;
             if slot_rows[slot] == NONE {
                 continue;
@@ -92,14 +103,13 @@ pub(crate) fn combine_backward(tuning: Tuning, job: CombineBackward<'_>) -> Resu
                     dot(packed, grad)
                 }
             );
-            vectorized!(
-                isa,
-                for (value, grad) in values.iter_mut().zip(grad) {
-                    *value = weight * grad;
-                }
-            );
             // SAFETY: each row has one slot, and each slot is visited once.
-            unsafe { grad_packed.part(row, 0, width) }.store(isa, values);
+            unsafe { grad_packed.part(row, 0, width) }.store_each(
+                isa,
+                grad,
+                grad,
+                move |grad, _| weight * grad,
+            );
         }
     });
     Ok(())

@@ -13,7 +13,7 @@ mod vectors;
 
 use moeloom_core::{FP8_SCALE_BLOCK, HostSlice, Quantization, QuantizedTensor, Result};
 
-use super::lines::row_offset;
+use super::row_layout::RowLayout;
 
 /// Borrowed quantised weights.
 pub(crate) struct Stored<'a> {
@@ -43,7 +43,7 @@ impl<'a> Stored<'a> {
         let rows = data.shape().len() - 2;
         let (scales, scale_pitch) = match (&self.scales, self.tensor.scales()) {
             (Some(values), Some(scales)) => {
-                let first = row_offset(scales, index * scales.shape()[rows]);
+                let first = RowLayout::new(scales).offset(index * scales.shape()[rows]);
                 (&values[first..], scales.strides()[rows])
             }
             _ => (&[][..], 0),
@@ -51,7 +51,7 @@ impl<'a> Stored<'a> {
         Matrix {
             format: self.format(),
             width,
-            bytes: &self.bytes[row_offset(data, index * height)..],
+            bytes: &self.bytes[RowLayout::new(data).offset(index * height)..],
             pitch: data.strides()[rows],
             row_bytes: data.shape()[rows + 1],
             scales,
