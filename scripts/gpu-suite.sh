@@ -12,7 +12,8 @@ sanitize() {
 # Racecheck is a hundred times slower, so it takes one short test of each kernel.
 short=(tour::cuda routing::cuda:: dispatch::cuda:: argmax::cuda conv::cuda:: gates_and_norms::cuda::
   reductions::default_path attention::cuda::random attention::cuda_portable::random
-  delta_rule::cuda::random)
+  delta_rule::cuda::random losses::cuda::their expert_variants::cuda::gradients
+  quantized_on_gpus::cuda::the_layer)
 
 [ $# -gt 0 ] || set -- tests memcheck synccheck racecheck
 status=0

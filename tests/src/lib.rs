@@ -1,5 +1,7 @@
-//! Runs the README's example. The conformance suite is in `conformance/`.
+//! Runs the Rust examples of the README and the docs. The conformance suite is in `conformance/`.
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
-struct Readme;
+#[doc = include_str!("../../docs/models.md")]
+#[doc = include_str!("../../docs/parallel.md")]
+struct Manual;

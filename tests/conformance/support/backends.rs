@@ -33,11 +33,11 @@ macro_rules! instances {
     };
     (#[$attribute:meta] $module:ident holding $lock:ident, $device:expr, $($body:ident),+) => {
         mod $module {
-            use crate::support::*;
             $(
                 #[test]
                 #[$attribute]
                 fn $body() {
+                    use crate::support::*;
                     let _held = MACHINE.$lock();
                     let device = $device;
                     super::$body(&device).and_then(|()| device.synchronize()).unwrap();

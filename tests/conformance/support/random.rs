@@ -50,9 +50,12 @@ impl Rng {
 }
 
 /// Checks `property` on `cases` seeded values of `strategy`, and shrinks a failure.
+///
+/// For a stress run, the variable `MOELOOM_STRESS` multiplies the number of cases.
 pub fn for_all<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value) -> Result<()>) {
+    let factor = std::env::var("MOELOOM_STRESS").map_or(1, |text| text.parse().expect("a number"));
     let config = Config {
-        cases,
+        cases: cases.saturating_mul(factor),
         max_shrink_iters: 64,
         failure_persistence: None,
         rng_seed: RngSeed::Fixed(1),
