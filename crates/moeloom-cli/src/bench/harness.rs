@@ -79,6 +79,14 @@ impl Bench {
         self.args.quantization
     }
 
+    pub(super) fn is_gpt_oss(&self) -> bool {
+        self.args.gpt_oss
+    }
+
+    pub(super) fn shared_width(&self) -> Option<usize> {
+        self.args.shared
+    }
+
     pub(super) fn is_skewed(&self) -> bool {
         self.args.skewed
     }
@@ -167,6 +175,7 @@ impl Bench {
                 "tflops": tflops, "gb_per_s": gb_per_s, "bytes": (step.bytes > 0).then_some(step.bytes),
                 "saved_mib": step.saved_bytes.map(|bytes| round(bytes as f64 / f64::from(1 << 20))),
                 "quantization": self.args.quantization.map(Quantization::name),
+                "gpt_oss": self.args.gpt_oss.then_some(true), "shared": self.args.shared,
                 "skewed": self.args.skewed.then_some(true), "portable": self.args.portable.then_some(true),
                 "kernels": self.args.kernels.then(|| kernels.collect::<Vec<_>>()),
             });

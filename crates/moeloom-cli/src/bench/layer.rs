@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use moeloom_autograd::{
-    GradientRequest, MoeLayer, QuantizedTensor, RoutingOptions, SwiGluExperts, Tensor, Weights,
-    Workspace, copy,
+    Activation, GradientRequest, MoeLayer, QuantizedTensor, RoutingOptions, SharedExpert,
+    SwiGluExperts, Tensor, Weights, Workspace, copy,
 };
 use moeloom_models::SeededBlocks;
 
@@ -48,6 +48,37 @@ fn duplicate(weights: &Weights) -> Result<Weights> {
     })
 }
 
+/// The random values serve as well in the transposed layout.
+fn gpt_oss_experts(bench: &mut Bench, gate_up: &Tensor, down: &Tensor) -> Result<SwiGluExperts> {
+    let mut with_bias = |weights: &Tensor| {
+        let [experts, rows, columns] = weights.dims("weights")?;
+        let bias = bench.random.normal(&[experts, rows], bench.dtype, 0.1)?;
+        anyhow::Ok((weights.reshape(&[experts, columns, rows])?.transpose(1, 2)?, Some(bias)))
+    };
+    let (gate_up, down) = (with_bias(gate_up)?, with_bias(down)?);
+    let clamped = Activation::ClampedSwiGlu { alpha: 1.702, limit: 7.0 };
+    Ok(SwiGluExperts::from_interleaved(gate_up.0, down.0)?
+        .with_activation(clamped)?
+        .with_biases(gate_up.1, down.1)?)
+}
+
+fn shared_shape(bench: &Bench, shape: LayerShape) -> Option<LayerShape> {
+    bench.shared_width().map(|intermediate| LayerShape {
+        intermediate,
+        experts: 1,
+        top_k: 1,
+        ..shape
+    })
+}
+
+fn forward_flops(bench: &Bench, shape: LayerShape, tokens: usize) -> f64 {
+    [shape]
+        .into_iter()
+        .chain(shared_shape(bench, shape))
+        .map(|shape| shape.forward_flops(tokens))
+        .sum()
+}
+
 /// Layers with routers of their own. Their experts are copies, which are quicker to make.
 fn layers(
     bench: &mut Bench,
@@ -55,7 +86,10 @@ fn layers(
     [gate_up, down]: [Weights; 2],
     count: usize,
 ) -> Result<Vec<MoeLayer>> {
-    let join = |gate_up, down| SwiGluExperts::from_fused_weights(gate_up, down, bench.dtype);
+    let mut join = |gate_up: Weights, down: Weights| match gate_up.plain().zip(down.plain()) {
+        Some((gate_up, down)) if bench.is_gpt_oss() => gpt_oss_experts(bench, gate_up, down),
+        _ => Ok(SwiGluExperts::from_fused_weights(gate_up, down, bench.dtype)?),
+    };
     let mut experts = vec![join(gate_up.clone(), down.clone())?];
     for _ in 1..count {
         experts.push(join(duplicate(&gate_up)?, duplicate(&down)?)?);
@@ -65,11 +99,17 @@ fn layers(
         let deviation = (shape.hidden as f32).sqrt().recip();
         let router = bench.random.normal(&[shape.experts, shape.hidden], bench.dtype, deviation)?;
         bias.as_ref().map(|bias| skew::set_first_column(&router, bias)).transpose()?;
-        Ok(MoeLayer::new(
+        let layer = MoeLayer::new(
             router,
             experts,
             RoutingOptions { top_k: shape.top_k, renormalize: true },
-        )?)
+        )?;
+        let Some(shared) = shared_shape(bench, shape) else { return Ok(layer) };
+        let [gate, gate_up, down] = bench.random.layer_weights(shared, bench.dtype)?;
+        Ok(layer.with_shared_expert(SharedExpert::new(
+            SwiGluExperts::from_fused(gate_up, down)?,
+            Some(gate),
+        )?)?)
     };
     experts.into_iter().map(layer).collect()
 }
@@ -106,8 +146,9 @@ fn infer(bench: &mut Bench) -> Result<()> {
             let step = Step {
                 shape: shape.to_string(),
                 tokens: count,
-                bytes: touched * expert_bytes / layers.len() + shape.experts * row_bytes,
-                flops: shape.forward_flops(count),
+                bytes: touched * expert_bytes / layers.len()
+                    + (shape.experts + 3 * bench.shared_width().unwrap_or(0)) * row_bytes,
+                flops: forward_flops(bench, shape, count),
                 ..Step::default()
             };
             bench.time(step, layers.len(), |i| {
@@ -132,7 +173,7 @@ fn train(bench: &mut Bench) -> Result<()> {
             let step = Step {
                 shape: shape.to_string(),
                 tokens: count,
-                flops: passes * shape.forward_flops(count),
+                flops: passes * forward_flops(bench, shape, count),
                 sustained: true,
                 saved_bytes: Some(layer.forward(&input)?.1.saved_bytes()),
                 ..Step::default()

@@ -55,6 +55,12 @@ pub struct Args {
     /// Route unevenly: the busiest expert gets 4 times the mean load, and some get nothing
     #[arg(long)]
     skewed: bool,
+    /// Give the layer gpt-oss's experts: transposed, interleaved, clamped and with biases
+    #[arg(long, conflicts_with = "quantization")]
+    gpt_oss: bool,
+    /// Give the layer a gated shared expert of this width
+    #[arg(long, value_name = "WIDTH", conflicts_with = "quantization")]
+    shared: Option<usize>,
     /// Use the GPU kernels for cards other than Hopper
     #[arg(long)]
     portable: bool,
@@ -87,6 +93,10 @@ pub fn run(args: Args) -> Result<()> {
         ensure!(
             args.quantization.is_none() || QUANTIZED_OPERATORS.contains(&name.as_str()),
             "--quantization does not apply to {name}"
+        );
+        ensure!(
+            !(args.gpt_oss || args.shared.is_some()) || DEFAULT_OPERATORS.contains(&name.as_str()),
+            "--gpt-oss and --shared do not apply to {name}"
         );
     }
     let mut bench = Bench::new(args, device);

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use moeloom_ops::{
-    CombineGradientStrategy, CombineGradients, DType, Dispatched, RoutingOptions, RoutingPlan,
-    Tensor, Workspace, grouped_matmul_nt_into, grouped_matmul_nt_workspace_bytes, route,
-    route_into,
+    CombineGradientStrategy, CombineGradients, DType, Dispatched, RouterScoring, RoutingOptions,
+    RoutingPlan, Tensor, Workspace, grouped_matmul_nt_into, grouped_matmul_nt_workspace_bytes,
+    route, route_into, router_losses,
 };
 
 use super::{
@@ -16,6 +16,7 @@ use crate::shape::LayerShape;
 
 pub(super) const OPERATORS: &[Operator] = &[
     ("route", time_route),
+    ("router-losses", time_losses),
     ("dispatch", |bench| {
         time_rows(bench, 1, |r| r.plan.dispatch_into(&r.tokens, &r.spare_rows).map(drop))
     }),
@@ -50,6 +51,23 @@ fn time_route(bench: &mut Bench) -> Result<()> {
         let step = Step { shape: shape.to_string(), tokens, bytes, ..Step::default() };
         bench.time(step, logits.len(), |i| {
             route_into(&logits[i], options(shape), &ids, &weights).map(drop)
+        })?;
+    }
+    Ok(())
+}
+
+/// Forward and backward, on f32 logits as the layer has them.
+fn time_losses(bench: &mut Bench) -> Result<()> {
+    for (shape, tokens) in cases(bench)? {
+        let logits = bench.random.normal(&[tokens, shape.experts], DType::F32, 1.0)?;
+        let (plan, grad) =
+            (route(&logits, options(shape))?, bench.random.normal(&[2], DType::F32, 1.0)?);
+        let step =
+            Step { shape: shape.to_string(), tokens, bytes: 3 * logits.bytes(), ..Step::default() };
+        bench.time(step, 1, |_| {
+            router_losses(&logits, plan.expert_indices(), RouterScoring::Softmax, None)?
+                .backward(&grad)
+                .map(drop)
         })?;
     }
     Ok(())
