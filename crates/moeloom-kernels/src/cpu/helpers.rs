@@ -17,9 +17,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rayon::Yield;
+
 /// How long a helper polls for the next call, and the caller for its helpers, before they sleep.
 const POLLING: Duration = Duration::from_micros(200);
-/// After this a helper goes back to the pool even if calls keep coming, so that other jobs run.
+/// How often a helper that calls keep busy gives way to the pool's other jobs.
 const LONGEST_STAY: Duration = Duration::from_millis(20);
 
 /// Where one calling thread meets its helpers.
@@ -107,16 +109,35 @@ impl Board {
     }
 
     fn help(&self) {
-        let arrival = Instant::now();
-        let (mut now, mut last_work) = (arrival, arrival);
-        while now - last_work < POLLING && now - arrival < LONGEST_STAY {
-            let worked = self.try_work();
-            now = Instant::now();
-            if worked { last_work = now } else { spin_loop() }
+        loop {
+            let is_wanted = self.stay();
+            let others = self.hired.fetch_sub(1, SeqCst) - 1;
+            // A call that has just counted on this helper has hired no other.
+            self.try_work();
+            // Returning to an idle pool would put this thread to sleep, only to be hired again.
+            let goes_on = is_wanted
+                && rayon::yield_now() == Some(Yield::Idle)
+                && self.hired.compare_exchange(others, others + 1, SeqCst, SeqCst).is_ok();
+            if !goes_on {
+                return;
+            }
         }
-        // A call that has just counted on this helper has hired no other.
-        self.hired.fetch_sub(1, SeqCst);
-        self.try_work();
+    }
+
+    /// Works on each call that comes. Returns whether they still do.
+    fn stay(&self) -> bool {
+        let arrival = Instant::now();
+        let mut last_work = arrival;
+        loop {
+            let (worked, now) = (self.try_work(), Instant::now());
+            if worked {
+                last_work = now;
+            }
+            if now - last_work > POLLING || now - arrival > LONGEST_STAY {
+                return now - last_work <= POLLING;
+            }
+            spin_loop();
+        }
     }
 
     fn try_work(&self) -> bool {
