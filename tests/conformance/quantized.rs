@@ -132,6 +132,7 @@ fn projections_match_the_dequantized_weights(device: &Device) -> Result<()> {
         [1, 301, 1300],
         [1, 7, 9],
         [5, 131, 600],
+        [3, 261, 1120],
         [301, 35, 130],
     ];
     for (format, dtype) in Quantization::ALL.into_iter().flat_map(|f| DType::FLOATS.map(|d| (f, d)))

@@ -22,7 +22,8 @@ pub(super) const LEADING_ROWS: usize = 6 * TILE_ROWS;
 #[derive(Clone, Copy)]
 pub(crate) struct Arithmetic {
     pub isa: Isa,
-    paired: bool,
+    /// Whether words hold two `bf16`.
+    pub paired: bool,
 }
 
 impl Arithmetic {

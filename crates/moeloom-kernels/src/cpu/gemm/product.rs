@@ -1,7 +1,7 @@
 //! Packed rows times their groups' weights, in whichever arithmetic suits the weights.
 //!
 //! 16-bit rows meet weights in an integer format as 8-bit integers. Any other quantised weights are
-//! decoded a task at a time, and then multiplied as plain ones are.
+//! rounded to the dtype a task at a time, and give the bits that plain ones would.
 
 use std::{cell::RefCell, ops::Range};
 
@@ -19,8 +19,9 @@ use crate::{
     cpu::{
         Isa,
         quantized::{
-            activations::{ByteGroup, ByteRows, quantize},
-            product::ByteProduct,
+            Part,
+            activations::{ByteRows, quantize},
+            product,
         },
     },
     gemm::{Operand, is_dense_along},
@@ -37,8 +38,10 @@ thread_local! {
     static BUFFERS: RefCell<[Vec<u32>; 2]> = RefCell::default();
 }
 
-/// Calls an epilogue with each row of a task and its sums, as [`Block::multiply`] does.
-pub(super) type Multiply<'a> = dyn Fn(&mut dyn FnMut(usize, &mut [f32])) + 'a;
+/// Takes a row and its sums, as in [`Block::multiply`].
+pub(super) type Epilogue<'a> = dyn FnMut(usize, &mut [f32]) + 'a;
+/// Calls an epilogue with each row of a task.
+pub(super) type Multiply<'a> = dyn Fn(&mut Epilogue<'_>) + 'a;
 
 /// The weights of a product.
 #[derive(Clone, Copy)]
@@ -65,6 +68,9 @@ pub(super) struct Product<'a> {
     depth: usize,
     /// The depth of the first weights.
     join: usize,
+    /// Whether each side is one matrix `[N,K]`, with some depth.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    is_forward: bool,
 }
 
 impl<'a> Product<'a> {
@@ -91,11 +97,8 @@ impl<'a> Product<'a> {
         let is_integer = |weights: WeightsRef<'_>| {
             weights.format().is_some_and(|format| format != Quantization::Fp8)
         };
-        let in_bytes = all().all(is_integer)
-            && dtype != DType::F32
-            && !transposed
-            && depth > 0
-            && all().count() == sides;
+        let is_forward = !transposed && depth > 0 && all().count() == sides;
+        let in_bytes = is_forward && dtype != DType::F32 && all().all(is_integer);
         let real_rows =
             if input.by_token { height } else { groups.last().map_or(0, |last| last.end) };
         let mut cuts = Cuts::new(sides, along_depth);
@@ -118,6 +121,7 @@ impl<'a> Product<'a> {
             features,
             depth,
             join,
+            is_forward,
         })
     }
 
@@ -133,6 +137,10 @@ impl<'a> Product<'a> {
                 BUFFERS.with_borrow_mut(|buffers| {
                     match &bytes {
                         Some(bytes) => self.multiply_bytes(&task, bytes, &mut buffers[0], epilogue),
+                        #[cfg(target_arch = "x86_64")]
+                        None if self.suits_fp8_pairs(&task) => {
+                            self.multiply_fp8_pairs(&task, &mut buffers[0], epilogue)
+                        }
                         None => self.multiply_floats(&task, buffers, epilogue),
                     }
                     for buffer in buffers.iter_mut().filter(|buffer| buffer.len() > MOST_KEPT) {
@@ -146,21 +154,56 @@ impl<'a> Product<'a> {
 
     fn multiply_bytes(
         &self,
-        Task { group, rows, columns, .. }: &Task,
+        task: &Task,
         bytes: &ByteRows<'_>,
         buffer: &mut Vec<u32>,
-        epilogue: &mut dyn FnMut(usize, &mut [f32]),
+        epilogue: &mut Epilogue<'_>,
     ) {
-        let row = |row| bytes.row(self.input.source(row));
-        let inputs: SmallVec<[&[ByteGroup]; 8]> = rows.clone().map(row).collect();
+        let rows: SmallVec<[_; 8]> =
+            task.rows.clone().map(|row| bytes.row(self.input.source(row))).collect();
+        self.multiply_stored(task, buffer, epilogue, &|part| {
+            product::multiply(self.arithmetic.isa, &rows, part)
+        });
+    }
+
+    /// Whether a task is too short to repay decoding FP8 weights into memory, and need not.
+    #[cfg(target_arch = "x86_64")]
+    fn suits_fp8_pairs(&self, task: &Task) -> bool {
+        let is_fp8 = |weights: &Weights<'_>| {
+            weights.quantized().is_some_and(|stored| stored.format() == Quantization::Fp8)
+        };
+        self.arithmetic.paired
+            && task.rows.len() <= super::lanes::TILE_ROWS
+            && self.is_forward
+            && self.depth.is_multiple_of(32)
+            && self.weights.iter().all(is_fp8)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn multiply_fp8_pairs(&self, task: &Task, buffer: &mut Vec<u32>, epilogue: &mut Epilogue<'_>) {
+        let rows: SmallVec<[_; 8]> =
+            task.rows.clone().map(|row| self.input.at(row, 0).dense_bytes(self.depth)).collect();
+        let (isa, block_depth) = (self.arithmetic.isa, self.arithmetic.block_depth());
+        self.multiply_stored(task, buffer, epilogue, &|part| {
+            crate::cpu::quantized::fp8_pairs::multiply(isa, &rows, block_depth, part)
+        });
+    }
+
+    /// Runs a `kernel` that reads quantised weights as they are stored, on each side.
+    fn multiply_stored(
+        &self,
+        Task { group, rows, columns, .. }: &Task,
+        buffer: &mut Vec<u32>,
+        epilogue: &mut Epilogue<'_>,
+        kernel: &dyn Fn(Part<'_>),
+    ) {
         let side_width = columns.len().next_multiple_of(PANEL);
         // The odd cache line keeps neighbouring rows out of each other's sets.
         let (used, pitch) = (self.cuts.sides * side_width, self.cuts.sides * side_width + 16);
         let sums: &mut [f32] = bytemuck::cast_slice_mut(aligned(buffer, rows.len() * pitch));
         for (side, stored) in self.weights.iter().filter_map(Weights::quantized).enumerate() {
             let (weights, sums) = (stored.matrix(*group), &mut sums[side * side_width..]);
-            ByteProduct { rows: &inputs, weights, columns: columns.clone(), sums, pitch }
-                .run(self.arithmetic.isa);
+            kernel(Part { weights, columns: columns.clone(), sums, pitch });
         }
         rows.clone()
             .zip(sums.chunks_mut(pitch))
@@ -171,7 +214,7 @@ impl<'a> Product<'a> {
         &self,
         Task { group, rows, columns, .. }: &Task,
         buffers: &mut [Vec<u32>; 2],
-        epilogue: &mut dyn FnMut(usize, &mut [f32]),
+        epilogue: &mut Epilogue<'_>,
     ) {
         let (format, features) = ((self.arithmetic.isa, self.dtype), self.feature_axis);
         let windows: SmallVec<[Window<'_>; 2]> = (self.weights.iter().zip(buffers))

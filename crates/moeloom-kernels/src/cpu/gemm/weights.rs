@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use moeloom_core::{DType, Result, WeightsRef};
+use moeloom_core::{DType, FP8_SCALE_BLOCK, Quantization, Result, WeightsRef};
 
 use super::{block::aligned, pack::STRIP};
 use crate::cpu::{
     Isa,
     convert::{Format, with_format},
     lines::{Input, Line},
-    quantized::{Stored, floats::decode},
+    quantized::{Matrix, Stored, floats::decode, fp8::decode_halves},
     vectorized,
 };
 
@@ -58,27 +58,47 @@ impl<'a> Weights<'a> {
             Self::Plain(values) => return Window::Plain { values, group },
             Self::Quantized(stored) => stored,
         };
-        let ([height, width], block) = (stored.extents(), stored.format().block_elements());
-        let blocks = range.start / block * block..range.end.next_multiple_of(block);
+        let ([height, width], block) = (
+            stored.extents(),
+            match stored.format() {
+                Quantization::Fp8 => FP8_SCALE_BLOCK,
+                format => format.block_elements(),
+            },
+        );
+        let blocks = range.start / block * block..range.end.next_multiple_of(block).min(width);
         let (rows, columns) = if axis == 1 { (range, 0..width) } else { (0..height, blocks) };
         // The odd cache line keeps neighbouring rows out of each other's sets.
         let words = (columns.len() * dtype.size()).div_ceil(4).next_multiple_of(STRIP) + STRIP;
         let (target, pitch) = (aligned(buffer, rows.len() * words), 4 * words / dtype.size());
         let corner = [rows.start, columns.start];
-        let store = &mut |row: usize, column: usize, values: &[f32]| {
-            let start = row * pitch + column - corner[1];
-            with_format!(dtype, F => {
-                let line = &mut bytemuck::cast_slice_mut(target)[start..][..values.len()];
-                vectorized!(isa, for (bits, &value) in line.iter_mut().zip(values) {
-                    *bits = F::narrow(value);
-                })
-            })
-        };
         if height > 0 && width > 0 {
-            decode(isa, stored.matrix(group), (rows.len(), &|row| corner[0] + row), columns, store);
+            round_into((isa, dtype), stored.matrix(group), (rows, columns), (target, pitch));
         }
         Window::Decoded { first: Line::dense(bytemuck::cast_slice(target), dtype), corner, pitch }
     }
+}
+
+/// Rounds `rows` and `columns` to `dtype`, into rows of `target` that are `pitch` elements apart.
+fn round_into(
+    (isa, dtype): (Isa, DType),
+    matrix: Matrix<'_>,
+    (rows, columns): (Range<usize>, Range<usize>),
+    (target, pitch): (&mut [u32], usize),
+) {
+    if matrix.format == Quantization::Fp8 && dtype != DType::F32 {
+        let target = (bytemuck::cast_slice_mut(target), pitch);
+        return decode_halves((isa, dtype), matrix, (rows, columns), target);
+    }
+    let first = columns.start;
+    let store = &mut |row: usize, column: usize, values: &[f32]| {
+        with_format!(dtype, F => {
+            let line = &mut bytemuck::cast_slice_mut(target)[row * pitch + column - first..][..values.len()];
+            vectorized!(isa, for (bits, &value) in line.iter_mut().zip(values) {
+                *bits = F::narrow(value);
+            })
+        })
+    };
+    decode(isa, matrix, (rows.len(), &|row| rows.start + row), columns, store);
 }
 
 impl<'a> Window<'a> {

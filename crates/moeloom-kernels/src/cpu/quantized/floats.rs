@@ -98,7 +98,7 @@ impl<'a> Decoding<'a, '_> {
 
 /// The value of an e4m3 byte, which has no infinities and one NaN of each sign.
 #[inline(always)]
-fn e4m3(bits: u8) -> f32 {
+pub(super) fn e4m3(bits: u8) -> f32 {
     let magnitude = i32::from(bits & 0x7F);
     let widened = match magnitude {
         ..8 => (magnitude as f32 / 512.0).to_bits(),

@@ -2,17 +2,26 @@
 //!
 //! A decoder in [`formats`] reads as many rows at once as a vector has lanes, a row in each lane,
 //! and hands groups of 32 weights to a sink. The sinks in [`product`] multiply them as integers by
-//! 8-bit [`activations`], and the one in [`floats`] turns them into rows of `f32`.
+//! 8-bit [`activations`], and the one in [`floats`] turns them into rows of `f32`. FP8 weights
+//! become 16-bit ones through the tables of [`fp8`].
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 pub(super) mod activations;
 pub(super) mod floats;
 mod formats;
+pub(super) mod fp8;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod fp8_pairs;
 pub(super) mod product;
+mod stream;
 mod vectors;
 
+use std::ops::Range;
+
+use fearless_simd::Simd;
 use moeloom_core::{FP8_SCALE_BLOCK, HostSlice, Quantization, QuantizedTensor, Result};
 
+use self::vectors::Strip;
 use super::row_layout::RowLayout;
 
 /// Borrowed quantised weights.
@@ -81,5 +90,23 @@ impl<'a> Matrix<'a> {
     /// The FP8 scales of a row, from its first on.
     fn scales(&self, row: usize) -> &'a [f32] {
         &self.scales[row / FP8_SCALE_BLOCK * self.scale_pitch..]
+    }
+}
+
+/// Some columns of a product, and the place for their sums.
+pub(crate) struct Part<'a> {
+    pub weights: Matrix<'a>,
+    /// Rows of the weights, from a multiple of 64 on.
+    pub columns: Range<usize>,
+    /// A row for each row of the input, `pitch` apart, with room for the columns in multiples of 64.
+    pub sums: &'a mut [f32],
+    pub pitch: usize,
+}
+
+impl<'a> Part<'a> {
+    /// The columns from `first` on. Lanes past the last repeat it.
+    #[inline(always)]
+    fn strip<S: Simd>(&self, first: usize) -> Strip<'a> {
+        Strip::new::<S>(|lane| self.weights.row((first + lane).min(self.columns.end - 1)))
     }
 }

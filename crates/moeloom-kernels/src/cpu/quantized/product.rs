@@ -3,69 +3,40 @@
 //! A group's dot product is exact, and groups join a row's sum in order. So a row has the same bits
 //! whether it meets the weights as they are decoded, or among other rows after they are stored.
 
-use std::{marker::PhantomData, ops::Range};
+use std::marker::PhantomData;
 
 use fearless_simd::prelude::*;
 
 use super::{
-    Matrix,
+    Part,
     activations::ByteGroup,
     formats::{Decoder, GROUP, Group, STEPS, Sink, with_decoder},
-    vectors::{ByteSimd, Strip},
+    stream::Stream,
+    vectors::ByteSimd,
 };
-use crate::cpu::{Isa, gemm::lanes::TILE_ROWS, isa::prefetch, vectorized};
+use crate::cpu::{Isa, gemm::lanes::TILE_ROWS, vectorized};
 
 /// The groups of depth that are decoded at a time. They fill half of a first-level cache.
 const PANEL_GROUPS: usize = 16;
-/// About the bytes that are decoded while one cache line is on its way from memory.
-const LATENCY_BYTES: usize = 4096;
 /// The most of [`ByteSimd::TILE_VECTORS`].
 const VECTORS: usize = 2;
 
-/// `sums = rows · weightsᵀ`, over some rows of the weights.
-pub(crate) struct ByteProduct<'a> {
-    pub rows: &'a [&'a [ByteGroup]],
-    pub weights: Matrix<'a>,
-    /// The rows of the weights.
-    pub columns: Range<usize>,
-    /// A row for each of `rows`, `pitch` apart, with room for `columns` in whole tiles.
-    pub sums: &'a mut [f32],
-    pub pitch: usize,
+/// Multiplies `rows` by weights in an integer format.
+pub(crate) fn multiply(isa: Isa, rows: &[&[ByteGroup]], part: Part<'_>) {
+    with_decoder!(part.weights.format, D => match rows {
+        [row] => vectorized!(isa, simd => part.one_row::<_, D>(simd, row)),
+        _ => vectorized!(isa, simd => part.many_rows::<_, D>(simd, rows)),
+    })
 }
 
-impl<'a> ByteProduct<'a> {
-    pub(crate) fn run(self, isa: Isa) {
-        with_decoder!(self.weights.format, D => if self.rows.len() == 1 {
-            vectorized!(isa, simd => self.one_row::<_, D>(simd))
-        } else {
-            vectorized!(isa, simd => self.many_rows::<_, D>(simd))
-        })
-    }
-
-    /// Lanes past the last column repeat it.
+impl Part<'_> {
     #[inline(always)]
-    fn strip<S: ByteSimd>(&self, first: usize) -> Strip<'a> {
-        Strip::new::<S>(|lane| self.weights.row((first + lane).min(self.columns.end - 1)))
-    }
-
-    /// Starts to fetch the first `lead` columns, and returns the rest.
-    #[inline(always)]
-    fn stream(&self, lead: usize) -> Stream {
-        let [first, last] =
-            [self.columns.start, self.columns.end - 1].map(|row| self.weights.row(row));
-        let mut stream = Stream { next: first.as_ptr(), end: last.as_ptr_range().end };
-        stream.advance((lead * first.len() + LATENCY_BYTES).min(self.columns.len() * first.len()));
-        stream
-    }
-
-    #[inline(always)]
-    fn one_row<S: ByteSimd, D: Decoder>(self, simd: S) {
+    fn one_row<S: ByteSimd, D: Decoder>(self, simd: S, row: &[ByteGroup]) {
         let lanes = S::u32s::LEN;
-        let mut stream = self.stream(lanes);
+        let mut stream = Stream::new(&self.weights, &self.columns, lanes);
         for first in self.columns.clone().step_by(lanes) {
             let total = [[S::f32s::splat(simd, 0.0); VECTORS]];
-            let mut sink =
-                Dot { simd, row: self.rows[0], total, stream, decoder: PhantomData::<D> };
+            let mut sink = Dot { simd, row, total, stream, decoder: PhantomData::<D> };
             D::range(simd, &self.strip::<S>(first), (0, self.weights.width), &mut sink);
             sink.total[0][0].store_slice(&mut self.sums[first - self.columns.start..][..lanes]);
             stream = sink.stream;
@@ -73,9 +44,9 @@ impl<'a> ByteProduct<'a> {
     }
 
     #[inline(always)]
-    fn many_rows<S: ByteSimd, D: Decoder>(self, simd: S) {
+    fn many_rows<S: ByteSimd, D: Decoder>(self, simd: S, rows: &[&[ByteGroup]]) {
         let (lanes, groups) = (S::u32s::LEN, self.weights.width / GROUP);
-        let mut stream = self.stream(S::TILE_VECTORS * lanes);
+        let mut stream = Stream::new(&self.weights, &self.columns, S::TILE_VECTORS * lanes);
         let mut panel = [[Group::zero(simd); PANEL_GROUPS]; VECTORS];
         for first in self.columns.clone().step_by(S::TILE_VECTORS * lanes) {
             for start in (0..groups).step_by(PANEL_GROUPS) {
@@ -87,7 +58,7 @@ impl<'a> ByteProduct<'a> {
                     D::range(simd, strip, (start * GROUP, count * GROUP), &mut sink);
                     stream = sink.stream;
                 }
-                for (index, rows) in self.rows.chunks(TILE_ROWS).enumerate() {
+                for (index, rows) in rows.chunks(TILE_ROWS).enumerate() {
                     let corner = index * TILE_ROWS * self.pitch + first - self.columns.start;
                     let (sums, pitch) = (&mut self.sums[corner..], self.pitch);
                     let tile = Tile { simd, rows, panel: &panel, start, count, sums, pitch };
@@ -105,29 +76,10 @@ impl<'a> ByteProduct<'a> {
     }
 }
 
-/// The weights that are yet to be prefetched. Decoding reads many rows abreast, which the hardware's
-/// prefetcher does not follow, so the next rows are fetched in the order of their addresses.
-#[derive(Clone, Copy)]
-struct Stream {
-    next: *const u8,
-    end: *const u8,
-}
-
-impl Stream {
-    /// A branch here would let the compiler gather a whole block's prefetches into one burst.
-    #[inline(always)]
-    fn advance(&mut self, bytes: usize) {
-        for line in 0..bytes.div_ceil(64) {
-            prefetch(self.next.wrapping_add(64 * line));
-        }
-        self.next = self.next.wrapping_add(bytes).min(self.end);
-    }
-
-    /// Keeps pace with the decoding of one group.
-    #[inline(always)]
-    fn step<S: ByteSimd, D: Decoder>(&mut self) {
-        self.advance(S::u32s::LEN * GROUP * D::FORMAT.block_bytes() / D::FORMAT.block_elements());
-    }
+/// Prefetches as many bytes as one group of each lane takes.
+#[inline(always)]
+fn keep_pace<S: ByteSimd, D: Decoder>(stream: &mut Stream) {
+    stream.advance(S::u32s::LEN * GROUP * D::FORMAT.block_bytes() / D::FORMAT.block_elements());
 }
 
 /// A group as [`add_group`] takes it: signed values move up by 128 where only unsigned ones multiply.
@@ -153,7 +105,7 @@ struct Dot<'a, S: ByteSimd, D> {
 impl<S: ByteSimd, D: Decoder> Sink<S> for Dot<'_, S, D> {
     #[inline(always)]
     fn take(&mut self, group: &Group<S>) {
-        self.stream.step::<S, D>();
+        keep_pace::<S, D>(&mut self.stream);
         let weights = [&multipliable::<S, D>(*group)];
         add_group::<S, D, 1>(self.simd, &weights, [&self.row[0]], &mut self.total);
         self.row = &self.row[1..];
@@ -170,7 +122,7 @@ struct Keep<'a, S: ByteSimd, D> {
 impl<S: ByteSimd, D: Decoder> Sink<S> for Keep<'_, S, D> {
     #[inline(always)]
     fn take(&mut self, group: &Group<S>) {
-        self.stream.step::<S, D>();
+        keep_pace::<S, D>(&mut self.stream);
         *self.places.next().expect("a panel is whole blocks") = multipliable::<S, D>(*group);
     }
 }
