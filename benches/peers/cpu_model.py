@@ -1,6 +1,6 @@
-"""Time the real granite model in bf16 on the CPU, beside llama.cpp, in alternating rounds.
+"""Time a GGUF file of the real granite model on the CPU, beside llama.cpp, in alternating rounds.
 
-Make the GGUF file with llama.cpp's `convert_hf_to_gguf.py --outtype bf16`.
+Make the file with llama.cpp's `convert_hf_to_gguf.py --outtype bf16`, and then `llama-quantize`.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import subprocess
 import time
 from typing import Any
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS = 512
 DECODED = 64
 
@@ -21,15 +20,17 @@ def run_json(*command: object) -> Any:
     return json.loads(subprocess.run(words, check=True, capture_output=True).stdout)
 
 
-def generate(binary: str, *options: object) -> Any:
-    return run_json(binary, "generate", "--device", "cpu", "--json", "--model", MODEL, *options)
+def generate(binary: str, gguf: str, *options: object) -> Any:
+    return run_json(binary, "generate", "--device", "cpu", "--json", "--model", gguf, *options)
 
 
-def ours(binary: str) -> list[float]:
+def ours(binary: str, gguf: str) -> list[float]:
     """Like llama-bench: scattered token ids for the prefill, and decoding from a short context."""
     ids = ",".join(str(index * 7919 % 49_000) for index in range(1, PROMPT_TOKENS + 1))
-    prefill = generate(binary, "--prompt-ids", ids, "--max-tokens", 1)
-    decode = generate(binary, "--raw", "--prompt", "1, 2, 3, 4, 5,", "--max-tokens", DECODED + 1)
+    prefill = generate(binary, gguf, "--prompt-ids", ids, "--max-tokens", 1)
+    decode = generate(
+        binary, gguf, "--raw", "--prompt", "1, 2, 3, 4, 5,", "--max-tokens", DECODED + 1
+    )
     return [prefill["prefill_tokens_per_s"], decode["decode_tokens_per_s"]]
 
 
@@ -47,13 +48,18 @@ def main() -> None:
     args = parser.parse_args()
 
     # The first runs also bring the file into the page cache, and are the only children so far.
-    ours(args.binary)
+    ours(args.binary, args.gguf)
     peak_gb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
     start = time.perf_counter()
-    generate(args.binary, "--prompt", "What is the capital of France?", "--max-tokens", 1)
+    generate(
+        args.binary, args.gguf, "--prompt", "What is the capital of France?", "--max-tokens", 1
+    )
     print(json.dumps({"first_token_s": round(time.perf_counter() - start, 2), "peak_gb": peak_gb}))
 
-    rounds = [ours(args.binary) + theirs(args.llama_bench, args.gguf) for _ in range(args.rounds)]
+    rounds = [
+        ours(args.binary, args.gguf) + theirs(args.llama_bench, args.gguf)
+        for _ in range(args.rounds)
+    ]
     best = [round(max(rates), 1) for rates in zip(*rounds, strict=True)]
     for index, phase in enumerate(("prefill", "decode")):
         print(json.dumps({"phase": phase, "tokens_per_s": best[index], "peer": best[index + 2]}))

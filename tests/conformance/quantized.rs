@@ -7,6 +7,7 @@ on_each_kernel_path![
     any_bytes_decode_as_in_the_reference,
     projections_match_the_dequantized_weights,
     a_row_has_the_same_bits_in_any_batch,
+    random_shapes,
     extreme_values_do_not_overflow,
     views_keep_their_scales,
     rows_decode_by_index,
@@ -160,6 +161,28 @@ fn projections_match_the_dequantized_weights(device: &Device) -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+fn random_shapes(device: &Device) -> Result<()> {
+    for_all(
+        40,
+        (0..5usize, 0..3usize, 1..15usize, 16..200usize, 1..700usize),
+        |(format, dtype, tokens, features, depth)| {
+            let (format, dtype) = (Quantization::ALL[format], DType::FLOATS[dtype]);
+            let depth = depth.next_multiple_of(format.block_elements());
+            let x = Rng(1).tensor(&[tokens, depth], 1.0, dtype, device)?;
+            let weights = Rng(2).quantized(format, &[features, depth], 0.05, device)?;
+            let tolerance = quantized_tolerance(&[Some(format)], dtype, device);
+            assert_within(
+                format.name(),
+                &linear(&x, &weights)?,
+                &product(&x, &weights)?,
+                tolerance,
+            );
+            Ok(())
+        },
+    );
     Ok(())
 }
 

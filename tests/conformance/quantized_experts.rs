@@ -12,6 +12,27 @@ on_each_kernel_path![
     bad_experts_are_refused,
 ];
 
+/// More threads cut a product's columns inside blocks of weights and of scales.
+#[test]
+fn the_number_of_threads_changes_no_bit() -> Result<()> {
+    for format in Quantization::ALL {
+        let case = Case::new([500, 768, 512, 2, 2], [Some(format); 3], false, BF16, &cpu(None))?;
+        let step = || {
+            let (output, tape) = case.layer.forward(&case.tokens)?;
+            let gradients = tape.backward_with(&case.grad, GradientRequest::frozen_experts())?;
+            let alone = case.layer.infer(&case.tokens.narrow(0, 0, 1)?)?;
+            Result::Ok([output, gradients.tokens.unwrap(), alone])
+        };
+        let [one, many] = [1, 13].map(|threads| {
+            rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(step)
+        });
+        for (many, one) in many?.iter().zip(&one?) {
+            assert_same_bits(format.name(), many, one);
+        }
+    }
+    Ok(())
+}
+
 /// The formats of gate, up and down. `None` is plain.
 type Formats = [Option<Quantization>; 3];
 

@@ -58,3 +58,16 @@ fn bench_times_the_file() {
     assert_eq!(json!(labels), json!([["model-prefill", "m.gguf"], ["model-decode", "m.gguf"]]));
     sandbox.fails("bench moe-infer --model m.gguf", "--model");
 }
+
+#[test]
+fn bench_times_the_layer_on_quantized_experts() {
+    let (sandbox, bench) =
+        (Sandbox::new(), "bench --device cpu --tokens 1 --json --quantization q4_k");
+    let lines = sandbox.succeeds(&format!("{bench} --shape 256,256,2,2"));
+    let lines: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let labels: Vec<_> = lines.iter().map(|line| [&line["op"], &line["quantization"]]).collect();
+    assert_eq!(json!(labels), json!([["moe-infer", "Q4_K"], ["moe-train", "Q4_K"]]));
+    // Three matrices of both experts, and the router in bf16.
+    assert_eq!(lines[0]["bytes"], 2 * 3 * 256 * 144 + 2 * 256 * 2);
+    sandbox.fails(&format!("{bench} --shape 256,96,2,2"), "a multiple of 256");
+}
