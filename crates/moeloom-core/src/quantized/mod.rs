@@ -3,6 +3,8 @@
 mod format;
 mod weights;
 
+use std::sync::Arc;
+
 pub use format::{FP8_SCALE_BLOCK, Quantization};
 pub use weights::{Weights, WeightsRef};
 
@@ -19,7 +21,10 @@ use crate::{DType, Device, Error, Result, Shape, Tensor};
 /// # Ok::<(), moeloom_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct QuantizedTensor {
+pub struct QuantizedTensor(Arc<Parts>);
+
+#[derive(Debug)]
+struct Parts {
     format: Quantization,
     shape: Shape,
     data: Tensor,
@@ -33,7 +38,7 @@ impl QuantizedTensor {
             return Err(Error::invalid("format", "an integer one: see `from_fp8`", format));
         }
         let shape = logical_shape("blocks", format, &blocks)?;
-        Ok(Self { format, shape, data: blocks, scales: None })
+        Ok(Self(Arc::new(Parts { format, shape, data: blocks, scales: None })))
     }
 
     /// FP8 weights, from e4m3 bytes `values [.., N, K]` as u8 and the f32 `scales
@@ -52,37 +57,42 @@ impl QuantizedTensor {
             return Err(Error::device("scales", values.device(), scales.device()));
         }
         check_rows("scales", &scales, DType::F32)?;
-        Ok(Self { format: Quantization::Fp8, shape, data: values, scales: Some(scales) })
+        Ok(Self(Arc::new(Parts {
+            format: Quantization::Fp8,
+            shape,
+            data: values,
+            scales: Some(scales),
+        })))
     }
 
     /// The format.
     pub fn format(&self) -> Quantization {
-        self.format
+        self.0.format
     }
 
     /// The extents in weights: `[.., N, K]`.
     pub fn shape(&self) -> &Shape {
-        &self.shape
+        &self.0.shape
     }
 
     /// The stored bytes: u8 `[.., N, row bytes]` with dense rows and any alignment.
     pub fn data(&self) -> &Tensor {
-        &self.data
+        &self.0.data
     }
 
     /// The f32 scales of FP8 weights, with dense rows. The other formats keep theirs in the blocks.
     pub fn scales(&self) -> Option<&Tensor> {
-        self.scales.as_ref()
+        self.0.scales.as_ref()
     }
 
     /// The device that holds the memory.
     pub fn device(&self) -> &Device {
-        self.data.device()
+        self.0.data.device()
     }
 
     /// The stored size, scales included.
     pub fn bytes(&self) -> usize {
-        self.data.bytes() + self.scales.as_ref().map_or(0, Tensor::bytes)
+        self.0.data.bytes() + self.0.scales.as_ref().map_or(0, Tensor::bytes)
     }
 
     /// Indices `start..start + length` of any axis but the last.
@@ -91,9 +101,9 @@ impl QuantizedTensor {
     pub fn narrow(&self, axis: usize, start: usize, length: usize) -> Result<Self> {
         let rows = self.row_axis();
         check_axis(axis, rows + 1)?;
-        let data = self.data.narrow(axis, start, length)?;
+        let data = self.0.data.narrow(axis, start, length)?;
         let block = if axis == rows { FP8_SCALE_BLOCK } else { 1 };
-        let Some(scales) = &self.scales else { return Self::from_blocks(self.format, data) };
+        let Some(scales) = &self.0.scales else { return Self::from_blocks(self.0.format, data) };
         if !start.is_multiple_of(block) {
             let expected = "a multiple of 128, since that many FP8 rows share their scales";
             return Err(Error::invalid("start", expected, start));
@@ -119,13 +129,13 @@ impl QuantizedTensor {
     }
 
     fn row_axis(&self) -> usize {
-        self.shape.len() - 2
+        self.0.shape.len() - 2
     }
 
     fn map(&self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
-        match &self.scales {
-            Some(scales) => Self::from_fp8(change(&self.data)?, change(scales)?),
-            None => Self::from_blocks(self.format, change(&self.data)?),
+        match &self.0.scales {
+            Some(scales) => Self::from_fp8(change(&self.0.data)?, change(scales)?),
+            None => Self::from_blocks(self.0.format, change(&self.0.data)?),
         }
     }
 }

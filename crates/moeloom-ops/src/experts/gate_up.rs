@@ -6,7 +6,6 @@ use moeloom_kernels::gemm::is_dense_along;
 use crate::layout::{dense_rows, dense_weights, relay_plain};
 
 #[derive(Clone, Debug)]
-#[allow(clippy::large_enum_variant, reason = "boxing would make each clone allocate")]
 pub(super) enum GateUp {
     /// `gate` and `up`, each `[E,I,H]`.
     Separate(Weights, Weights),
