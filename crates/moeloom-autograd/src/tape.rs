@@ -1,9 +1,9 @@
 //! The layer's backward pass.
 
 use moeloom_ops::{
-    ExpertsRequest, ExpertsTape, Result, RouterGradients, RouterLosses, RouterTape, RoutingPlan,
-    SavedShared, SharedGradients, SharedRequest, SharedTape, Tensor, WeightGradient,
-    scale_add_into,
+    ExpertsGradients, ExpertsRequest, ExpertsTape, Result, RouterGradients, RouterLosses,
+    RouterTape, RoutingPlan, SavedShared, SharedGradients, SharedRequest, SharedTape, Tensor,
+    WeightGradient, scale_add_into,
 };
 
 /// What a forward pass saves: the tokens, the pre-activations and the routing.
@@ -47,6 +47,24 @@ pub struct MoeGradients<T = Tensor> {
 }
 
 impl MoeGradients<Option<Tensor>> {
+    /// Joins the parts' gradients, adding up those of the tokens.
+    #[doc(hidden)]
+    pub fn from_parts(
+        experts: ExpertsGradients,
+        router: RouterGradients,
+        shared: SharedGradients,
+    ) -> Result<Self> {
+        Ok(Self {
+            tokens: experts.tokens.map(|slots| slots.sum(router.tokens.as_ref())).transpose()?,
+            router: router.weight,
+            gate_up: experts.gate_up,
+            down: experts.down,
+            gate_up_bias: experts.gate_up_bias,
+            down_bias: experts.down_bias,
+            shared,
+        })
+    }
+
     /// The result of the default [`GradientRequest`], which has every gradient.
     ///
     /// # Panics
@@ -175,14 +193,6 @@ impl MoeTape {
         if let Some((addend, sum)) = through_shared.as_ref().zip(router.tokens.as_ref()) {
             scale_add_into(sum, 1.0, Some(addend), sum)?;
         }
-        Ok(MoeGradients {
-            tokens: experts.tokens.map(|slots| slots.sum(router.tokens.as_ref())).transpose()?,
-            router: router.weight,
-            gate_up: experts.gate_up,
-            down: experts.down,
-            gate_up_bias: experts.gate_up_bias,
-            down_bias: experts.down_bias,
-            shared,
-        })
+        MoeGradients::from_parts(experts, router, shared)
     }
 }

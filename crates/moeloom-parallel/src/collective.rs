@@ -1,27 +1,47 @@
-//! Records between processes and machines, through NCCL.
+//! A transport over any library's all-to-all collective.
 
-mod communicator;
-mod library;
+use moeloom_autograd::{DType, Device, Error, Result, RoutingPlan, Tensor};
 
-use std::time::Duration;
-
-use moeloom_autograd::{DType, Device, Error, Result, Tensor};
-
-use self::communicator::Communicator;
 use crate::{
-    Exchange, Placement, Transport, records,
+    Exchange, ParallelExperts, Transport, records,
     transport::{check_exchange, check_fingerprint, check_send_offsets, receive_offsets},
 };
 
-/// A rank that reaches the others through `libnccl.so.2`, which is loaded at run time.
+/// A contiguous matrix with a range of rows for each rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Shares<'a> {
+    /// A whole tensor from the device's allocator.
+    pub rows: &'a Tensor,
+    /// Rank r's share is the rows `offsets[r]..offsets[r + 1]`.
+    pub offsets: &'a [u32],
+}
+
+impl Shares<'_> {
+    /// Each rank's rows.
+    pub fn split(self) -> Result<Vec<Tensor>> {
+        let share = |pair: &[u32]| {
+            self.rows.narrow(0, pair[0] as usize, pair[1].saturating_sub(pair[0]) as usize)
+        };
+        self.offsets.windows(2).map(share).collect()
+    }
+}
+
+/// The one collective that a [`Collective`] needs.
+pub trait AllToAll: Send {
+    /// Sends each rank its share of `outgoing`, and fills its share of `incoming`, in the order of
+    /// the device's other work.
+    fn all_to_all(&mut self, outgoing: Shares<'_>, incoming: Shares<'_>) -> Result<()>;
+}
+
+/// A rank that reaches the others through an [`AllToAll`].
 ///
-/// NCCL needs counts on the host, so an exchange waits for the GPU and cannot be captured. Every
+/// That needs counts on the host, so an exchange waits for the GPU and cannot be captured. Every
 /// rank sees a differing layout or too small a buffer, and the transport stays usable after them.
-pub struct Nccl {
+pub struct Collective<A> {
     rank: usize,
     ranks: usize,
     device: Device,
-    communicator: Communicator,
+    link: A,
 }
 
 /// What each rank tells every other before an exchange.
@@ -55,29 +75,43 @@ impl<'a> Announcement<'a> {
     }
 }
 
-impl Nccl {
-    /// Joins the other ranks, on the GPU `device`. No wait, here or later, passes `deadline`.
-    pub fn connect(placement: &Placement, device: &Device, deadline: Duration) -> Result<Self> {
-        let cuda = device.as_cuda().ok_or_else(|| Error::device("device", "a GPU", device))?;
-        let communicator = Communicator::connect(placement, cuda, deadline)?;
-        Ok(Self {
-            rank: placement.rank,
-            ranks: placement.ranks,
-            device: device.clone(),
-            communicator,
-        })
+impl<A: AllToAll> Collective<A> {
+    /// Rank number `rank` of the `ranks` that `link` joins, with its records on `device`.
+    pub fn new(link: A, rank: usize, ranks: usize, device: &Device) -> Result<Self> {
+        if rank >= ranks {
+            return Err(Error::invalid("rank", format!("less than {ranks}"), rank));
+        }
+        Ok(Self { rank, ranks, device: device.clone(), link })
+    }
+
+    /// `experts` with just the capacity for what reaches them when each rank sends its `tokens` by
+    /// its `plan`. Every rank must call it.
+    pub fn fit(
+        &mut self,
+        experts: ParallelExperts,
+        tokens: &Tensor,
+        plan: &RoutingPlan,
+    ) -> Result<ParallelExperts> {
+        let offsets = experts.trip(self, tokens, plan, None)?.departures().to_vec::<u32>()?;
+        let counts: Vec<u32> = offsets.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        Ok(experts.with_capacity(self.swap(&counts)?.iter().map(|&count| count as usize).sum()))
+    }
+
+    /// Sends each rank an equal share of `words`, and returns the share that each sent here.
+    fn swap(&mut self, words: &[u32]) -> Result<Vec<u32>> {
+        let (shape, offsets) =
+            ([self.ranks, words.len() / self.ranks], &Vec::from_iter(0..=self.ranks as u32));
+        let outgoing = Tensor::from_slice(words, &shape, &self.device)?;
+        let incoming = Tensor::empty(&shape, DType::U32, &self.device)?;
+        self.link
+            .all_to_all(Shares { rows: &outgoing, offsets }, Shares { rows: &incoming, offsets })?;
+        incoming.to_vec()
     }
 
     /// Checks every rank's part, so that all fail together. Returns this rank's receive offsets.
     fn agree(&mut self, own: &Announcement<'_>) -> Result<Vec<u32>> {
         let words = own.words();
-        let outgoing = vec![Tensor::from_slice(&words, &[words.len()], &self.device)?; self.ranks];
-        let table = Tensor::empty(&[self.ranks, words.len()], DType::U32, &self.device)?;
-        let incoming: Vec<_> =
-            (0..self.ranks).map(|peer| table.select(0, peer)).collect::<Result<_>>()?;
-        self.communicator.all_to_all(&outgoing, &incoming)?;
-
-        let table = table.to_vec::<u32>()?;
+        let table = self.swap(&words.repeat(self.ranks))?;
         let all: Vec<_> = table.chunks(words.len()).map(Announcement::parse).collect();
         for (peer, theirs) in all.iter().enumerate() {
             check_fingerprint(self.rank, own.fingerprint, peer, theirs.fingerprint)?;
@@ -93,17 +127,13 @@ impl Nccl {
         offsets_at(self.rank)
     }
 
-    /// Room for the records up to the last offset, and each rank's share of it.
-    fn staging(&self, offsets: &[u32], record_bytes: usize) -> Result<(Tensor, Vec<Tensor>)> {
-        let all =
-            Tensor::empty(&[offsets[self.ranks] as usize, record_bytes], DType::U8, &self.device)?;
-        let share = |pair: &[u32]| all.narrow(0, pair[0] as usize, (pair[1] - pair[0]) as usize);
-        let shares = offsets.windows(2).map(share).collect::<Result<_>>()?;
-        Ok((all, shares))
+    /// Room for the records up to the last offset.
+    fn staging(&self, offsets: &[u32], record_bytes: usize) -> Result<Tensor> {
+        Tensor::empty(&[offsets[self.ranks] as usize, record_bytes], DType::U8, &self.device)
     }
 }
 
-impl Transport for Nccl {
+impl<A: AllToAll> Transport for Collective<A> {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -130,10 +160,11 @@ impl Transport for Nccl {
         exchange.receive_offsets.write_slice(&offsets)?;
 
         let record_bytes = send.layout().packed_bytes();
-        let (sent, outgoing) = self.staging(send_offsets, record_bytes)?;
-        let (received, incoming) = self.staging(&offsets, record_bytes)?;
+        let sent = self.staging(send_offsets, record_bytes)?;
+        let received = self.staging(&offsets, record_bytes)?;
         records::pack(&send.first(sent.shape()[0])?, &sent, None)?;
-        self.communicator.all_to_all(&outgoing, &incoming)?;
+        let outgoing = Shares { rows: &sent, offsets: send_offsets };
+        self.link.all_to_all(outgoing, Shares { rows: &received, offsets: &offsets })?;
         records::unpack(&received, &receive.first(received.shape()[0])?, None)
     }
 }

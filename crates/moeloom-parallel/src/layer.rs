@@ -1,15 +1,12 @@
 //! The expert-parallel layer.
 
 use moeloom_autograd::{
-    Error, ExpertsTape, GradientRequest, MoeGradients, Result, Router, RouterLosses, RouterTape,
-    Routing, RoutingPlan, SwiGluExperts, Tensor,
+    Error, GradientRequest, MoeGradients, Result, Router, RouterGradients, RouterLosses,
+    RouterTape, Routing, RoutingPlan, SwiGluExperts, Tensor,
 };
 use moeloom_kernels::expect;
 
-use crate::{
-    Sharding, Transport,
-    trip::{Leg, Trip},
-};
+use crate::{ParallelExperts, ParallelExpertsTape, Transport};
 
 /// One rank's part of a layer: a copy of the router, and its own share of the experts.
 ///
@@ -17,27 +14,21 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct ParallelMoeLayer {
     router: Router,
-    experts: SwiGluExperts,
-    sharding: Sharding,
-    /// The rank and the number of ranks.
-    place: [usize; 2],
-    capacity: usize,
+    experts: ParallelExperts,
 }
 
 /// What [`ParallelMoeLayer::forward`] saves.
 #[derive(Clone, Debug)]
 pub struct ParallelTape {
-    layer: ParallelMoeLayer,
     router: RouterTape,
-    experts: ExpertsTape,
-    trip: Trip,
+    experts: ParallelExpertsTape,
 }
 
 impl ParallelMoeLayer {
-    /// A layer from the whole `router [E,H]` and the experts that [`Sharding`] gives this rank.
+    /// A layer from the whole `router [E,H]` and the experts that
+    /// [`Sharding`](crate::Sharding) gives this rank.
     ///
-    /// `capacity` is the most tokens that this rank can receive in a call; more is an error. All
-    /// ranks' tokens together always suffice. Scratch memory grows with it.
+    /// `capacity` is that of [`ParallelExperts::new`].
     pub fn new(
         router: Tensor,
         experts: SwiGluExperts,
@@ -45,34 +36,20 @@ impl ParallelMoeLayer {
         transport: &dyn Transport,
         capacity: usize,
     ) -> Result<Self> {
-        let (router, place) =
-            (Router::new(router, routing)?, [transport.rank(), transport.ranks()]);
+        let router = Router::new(router, routing)?;
         let (weight, count) = (router.weight(), router.weight().shape()[0]);
         expect::shaped("router", weight, experts.dtype(), &[count, experts.hidden()])?;
-        for (name, device) in [("router", weight.device()), ("experts", experts.device())] {
-            if device != transport.device() {
-                return Err(Error::device(name, transport.device(), device));
-            }
-        }
-        let sharding = Sharding::new(count, transport.ranks())?;
-        let own = sharding.experts_of(transport.rank());
-        if experts.count() != own.len() {
-            let expected = format!("experts {own:?}, the share of rank {}", transport.rank());
-            return Err(Error::invalid(
-                "experts",
-                expected,
-                format!("{} experts", experts.count()),
-            ));
+        if weight.device() != transport.device() {
+            return Err(Error::device("router", transport.device(), weight.device()));
         }
         // Sizing a workspace checks the capacity against the limits.
         experts.workspace_bytes(capacity, router.routing().top_k())?;
-        Ok(Self { router, experts, sharding, place, capacity })
+        Ok(Self { router, experts: ParallelExperts::new(experts, count, transport, capacity)? })
     }
 
     /// The output `[T,H]` for this rank's `tokens [T,H]`, with the bits of [`forward`](Self::forward).
     pub fn infer(&self, transport: &mut dyn Transport, tokens: &Tensor) -> Result<Tensor> {
-        let (trip, arrived, plan) = self.send(transport, tokens, &self.router.route(tokens)?)?;
-        Self::collect(transport, &trip, &self.experts.forward_routed(&arrived, &plan)?)
+        self.experts.infer(transport, tokens, &self.router.route(tokens)?)
     }
 
     /// The output `[T,H]` for this rank's `tokens [T,H]`, and the tape for its backward pass.
@@ -82,35 +59,8 @@ impl ParallelMoeLayer {
         tokens: &Tensor,
     ) -> Result<(Tensor, ParallelTape)> {
         let router = self.router.forward_training(tokens)?;
-        let (trip, arrived, plan) = self.send(transport, tokens, router.routing())?;
-        let (partial, experts) = self.experts.forward_training(&arrived, &plan)?;
-        let output = Self::collect(transport, &trip, &partial)?;
-        Ok((output, ParallelTape { layer: self.clone(), router, experts, trip }))
-    }
-
-    fn send(
-        &self,
-        transport: &mut dyn Transport,
-        tokens: &Tensor,
-        plan: &RoutingPlan,
-    ) -> Result<(Trip, Tensor, RoutingPlan)> {
-        self.check_transport(transport)?;
-        Trip::start(transport, self.sharding, self.capacity, (tokens, plan))
-    }
-
-    fn collect(transport: &mut dyn Transport, trip: &Trip, partial: &Tensor) -> Result<Tensor> {
-        trip.sum(&trip.come_back(transport, Leg::Outputs, &[partial])?[0], None)
-    }
-
-    fn check_transport(&self, transport: &dyn Transport) -> Result<()> {
-        let (actual, describe) =
-            ([transport.rank(), transport.ranks()], |[rank, ranks]: [usize; 2]| {
-                format!("rank {rank} of {ranks}")
-            });
-        if actual == self.place {
-            return Ok(());
-        }
-        Err(Error::invalid("transport", describe(self.place), describe(actual)))
+        let (output, experts) = self.experts.forward(transport, tokens, router.routing())?;
+        Ok((output, ParallelTape { router, experts }))
     }
 }
 
@@ -140,39 +90,14 @@ impl ParallelTape {
         grad: &Tensor,
         request: GradientRequest<'_>,
     ) -> Result<MoeGradients<Option<Tensor>>> {
-        let (GradientRequest { tokens, router, logits, .. }, trip) = (request, &self.trip);
-        let experts = &self.layer.experts;
-        self.layer.check_transport(transport)?;
+        let GradientRequest { tokens, router, logits, .. } = request;
         self.router.check_request(logits, router)?;
         request.shared.check_unused()?;
-        expect::shaped(
-            "grad",
-            grad,
-            experts.dtype(),
-            &[self.routing().tokens(), experts.hidden()],
-        )?;
-
-        let arrived = trip.follow(transport, Leg::OutputGradients, grad)?;
-        let local = self.experts.backward(&arrived, request.into())?;
-        let mut gradients = MoeGradients {
-            tokens: None,
-            router: None,
-            gate_up: local.gate_up,
-            down: local.down,
-            gate_up_bias: local.gate_up_bias,
-            down_bias: local.down_bias,
-            shared: Default::default(),
+        let experts = self.experts.backward(transport, grad, request.into())?;
+        let router = match &experts.routing_weights {
+            Some(grad_weights) => self.router.backward(grad_weights, logits, tokens, router)?,
+            None => RouterGradients::default(),
         };
-        if let Some(grad_weights) = &local.routing_weights {
-            let grad_tokens = local.tokens.map(|slots| slots.sum(None)).transpose()?;
-            let fields: Vec<&Tensor> = [grad_weights].into_iter().chain(&grad_tokens).collect();
-            let returned = trip.come_back(transport, Leg::InputGradients, &fields)?;
-            let router =
-                self.router.backward(&trip.sum(&returned[0], None)?, logits, tokens, router)?;
-            gradients.tokens =
-                returned.get(1).map(|rows| trip.sum(rows, router.tokens.as_ref())).transpose()?;
-            gradients.router = router.weight;
-        }
-        Ok(gradients)
+        MoeGradients::from_parts(experts, router, Default::default())
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Each rank has its own tokens, a copy of the router, and a share of the experts. A token travels
 //! as one [record](records) to each rank that holds one of its experts, over a [`Transport`]:
-//! [`Fifo`] channels between the threads of one process, or NCCL between processes.
+//! [`Fifo`] channels between the threads of one process, or a [`Collective`] such as NCCL between
+//! processes.
 //!
 //! ```
 //! use moeloom_autograd::{DType, Device, Result, RoutingOptions, SwiGluExperts, Tensor};
@@ -29,6 +30,8 @@
 //! # Ok::<(), moeloom_autograd::Error>(())
 //! ```
 
+mod collective;
+mod experts;
 mod fifo;
 mod launcher;
 mod layer;
@@ -45,6 +48,8 @@ pub mod records {
     };
 }
 
+pub use collective::{AllToAll, Collective, Shares};
+pub use experts::{ParallelExperts, ParallelExpertsTape, SavedArrivals};
 pub use fifo::{Fifo, FifoOptions};
 pub use launcher::Placement;
 pub use layer::{ParallelMoeLayer, ParallelTape};

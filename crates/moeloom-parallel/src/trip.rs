@@ -1,10 +1,7 @@
 //! One batch's way to the ranks that hold its experts, and back.
 
-use moeloom_autograd::{DType, Result, RoutingPlan, Tensor, contiguous};
-use moeloom_kernels::{
-    packing::{Packing, PackingBuffers, pack},
-    rows::sum_slots,
-};
+use moeloom_autograd::{DType, Error, Result, RoutingPlan, SlotGradients, Tensor, contiguous};
+use moeloom_kernels::packing::{Packing, PackingBuffers, pack};
 
 use crate::{Exchange, Sharding, Transport, records::RecordRows};
 
@@ -14,6 +11,7 @@ pub(crate) struct Trip {
     /// The tokens sorted by destination, as if each rank were an expert.
     by_rank: Packing,
     arrivals: Tensor,
+    sharding: Sharding,
     capacity: usize,
     /// What the ranks' layers must agree on.
     tag: u64,
@@ -42,27 +40,56 @@ fn dense_rows(matrix: &Tensor) -> Result<Tensor> {
 }
 
 impl Trip {
+    /// Sorts the tokens by destination. `arrivals` are those of a trip that has already started.
+    pub(crate) fn new(
+        sharding: Sharding,
+        ranks: usize,
+        capacity: usize,
+        (tokens, plan): (&Tensor, &RoutingPlan),
+        arrivals: Option<Tensor>,
+    ) -> Result<Self> {
+        let (device, count, places) = (tokens.device(), plan.tokens(), plan.top_k().min(ranks));
+        if plan.device() != device {
+            return Err(Error::device("plan", device, plan.device()));
+        }
+        let destinations = Tensor::empty(&[count, places], DType::U32, device)?;
+        sharding.destinations(plan.expert_indices(), &destinations)?;
+        Ok(Self {
+            by_rank: pack(&destinations, PackingBuffers::allocate(device, count, places, ranks)?)?,
+            arrivals: arrivals
+                .map_or_else(|| Tensor::empty(&[ranks + 1], DType::U32, device), Ok)?,
+            sharding,
+            capacity,
+            tag: (plan.experts() as u64) << 16 | (tokens.dtype() as u64) << 8,
+        })
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.by_rank.tokens()
+    }
+
+    /// u32 `[ranks+1]`: where the tokens for each rank start.
+    pub(crate) fn departures(&self) -> &Tensor {
+        self.by_rank.offsets()
+    }
+
+    /// u32 `[ranks+1]`: where the tokens from each rank start.
+    pub(crate) fn arrivals(&self) -> &Tensor {
+        &self.arrivals
+    }
+
     /// Sends each token once to each rank that holds one of its experts.
     ///
     /// Returns the tokens that arrive, `[capacity,H]`, and their plan among this rank's experts. The
     /// rows that nothing arrives for have no expert.
     pub(crate) fn start(
+        &self,
         transport: &mut dyn Transport,
-        sharding: Sharding,
-        capacity: usize,
-        (tokens, plan): (&Tensor, &RoutingPlan),
-    ) -> Result<(Self, Tensor, RoutingPlan)> {
-        let (device, rank, ranks) = (tokens.device(), transport.rank(), transport.ranks());
-        let (count, ids, places) = (plan.tokens(), plan.expert_indices(), plan.top_k().min(ranks));
-        let destinations = Tensor::empty(&[count, places], DType::U32, device)?;
-        sharding.destinations(ids, &destinations)?;
-        let trip = Self {
-            by_rank: pack(&destinations, PackingBuffers::allocate(device, count, places, ranks)?)?,
-            arrivals: Tensor::empty(&[ranks + 1], DType::U32, device)?,
-            capacity,
-            tag: (plan.experts() as u64) << 16 | (tokens.dtype() as u64) << 8,
-        };
-
+        tokens: &Tensor,
+        plan: &RoutingPlan,
+    ) -> Result<(Tensor, RoutingPlan)> {
+        let Self { sharding, capacity, .. } = *self;
+        let (device, rank, ids) = (tokens.device(), transport.rank(), plan.expert_indices());
         let sent = [ids.clone(), plan.weights().clone(), dense_rows(tokens)?];
         let [slots, scales, arrived] = sent.each_ref().map(|part| with_rows(part, capacity));
         let received = [slots?, scales?, arrived?];
@@ -71,13 +98,13 @@ impl Trip {
             let rows = RecordRows::new(slots.shape()[0], device)?.with_slots(slots)?;
             with_fields(rows.with_scales(scales)?, &[tokens])
         };
-        trip.go_out(transport, Leg::Tokens, records(&sent)?, &records(&received)?, &trip.arrivals)?;
+        self.go_out(transport, Leg::Tokens, records(&sent)?, &records(&received)?, &self.arrivals)?;
 
         let [slots, scales, arrived] = received;
         let local_ids = with_rows(&slots, capacity)?;
         sharding.localize(rank, &slots, &local_ids)?;
         let plan = RoutingPlan::from_weights(&local_ids, &scales, sharding.experts_of(rank).len())?;
-        Ok((trip, arrived, plan))
+        Ok((arrived, plan))
     }
 
     /// Sends a row for each token after the tokens, so that the rows arrive in the same places.
@@ -94,7 +121,7 @@ impl Trip {
         self.go_out(transport, leg, send, &receive, &self.spare_offsets()?).map(|()| arrived)
     }
 
-    /// Returns each arrival's row of each of `fields` to its token's rank, for [`Trip::sum`].
+    /// Returns each arrival's row of each of `fields` to its token's rank, for [`Trip::shares`].
     pub(crate) fn come_back(
         &self,
         transport: &mut dyn Transport,
@@ -117,10 +144,9 @@ impl Trip {
         Ok(returned)
     }
 
-    /// Each token's sum of the rows that came back for it, plus `addend`.
-    pub(crate) fn sum(&self, returned: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-        let output = with_rows(returned, self.by_rank.tokens())?;
-        sum_slots(&self.by_rank, returned, None, addend, &output).map(|()| output)
+    /// The rows that came back, as each token's terms of a sum.
+    pub(crate) fn shares(&self, returned: &Tensor) -> SlotGradients {
+        SlotGradients::from_packed(self.by_rank.clone(), returned.clone())
     }
 
     fn go_out(

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use moeloom_autograd::{
@@ -28,13 +28,26 @@ struct Allocation {
     dtype: DType,
 }
 
+/// Python's own exception, such as `OutOfMemoryError`, to raise in place of a call's error.
+#[derive(Clone, Default)]
+pub(crate) struct Failure(Arc<Mutex<Option<PyErr>>>);
+
+impl Failure {
+    pub(crate) fn set(&self, error: PyErr) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+    }
+
+    fn take(&self) -> Option<PyErr> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
 struct TorchAllocator {
     /// A tensor on the call's device. Its `new_empty` is quicker than `torch.empty`.
     model: Py<PyAny>,
     /// The model's, which `new_empty` need not be told.
     dtype: DType,
-    /// Python's own exception, such as `OutOfMemoryError`, to raise in place of ours.
-    failure: Mutex<Option<PyErr>>,
+    failure: Failure,
 }
 
 impl TorchAllocator {
@@ -53,10 +66,6 @@ impl TorchAllocator {
             .getattr(py, "device")
             .map_or_else(|error| error.to_string(), |name| name.to_string())
     }
-
-    fn failure(&self) -> MutexGuard<'_, Option<PyErr>> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 // SAFETY: `new_empty` gives fresh memory aligned to 64 bytes or more, and reuses GPU memory in the
@@ -71,7 +80,7 @@ unsafe impl Allocator for TorchAllocator {
                 Ok((address, owner))
             });
             attempt.map_err(|error| {
-                *self.failure() = Some(error);
+                self.failure.set(error);
                 let bytes = shape.elements() * dtype.size();
                 Error::OutOfMemory { device: self.device_name(py), bytes }
             })
@@ -122,10 +131,14 @@ impl<'py> Call<'py> {
         let dtype = our_dtype(name, first)?;
         let index = first.call_method0(intern!(py, "get_device"))?.extract()?;
         let model = first.clone().unbind();
-        let allocator = Arc::new(TorchAllocator { model, dtype, failure: Mutex::default() });
+        let allocator = Arc::new(TorchAllocator { model, dtype, failure: Failure::default() });
         let device = current_device(py, index)?.with_allocator(allocator.clone());
         let call = Self { py, torch, index, device, allocator };
         call.view(name, first, dtype).map(|first| (call, first))
+    }
+
+    pub(crate) fn failure(&self) -> Failure {
+        self.allocator.failure.clone()
     }
 
     /// Borrows a CPU or CUDA tensor.
@@ -182,7 +195,7 @@ impl<'py> Call<'py> {
     ) -> Tensors {
         let whole = || work()?.into_iter().map(into_allocation).collect::<Result<Vec<_>>>();
         let outcome = if self.device.is_cpu() { self.py.detach(whole) } else { whole() };
-        let failure = |error| self.allocator.failure().take().unwrap_or_else(|| raise(error));
+        let failure = |error| self.allocator.failure.take().unwrap_or_else(|| raise(error));
         let hand_over = |(tensor, transposed): &(Tensor, bool)| {
             let theirs = allocation(self.py, tensor)?;
             if *transposed {

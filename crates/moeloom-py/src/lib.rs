@@ -5,6 +5,7 @@
 
 mod arguments;
 mod call;
+mod distributed;
 mod experts;
 mod layer;
 mod operators;
@@ -15,6 +16,9 @@ mod torch;
 mod native {
     #[pymodule_export]
     use crate::{
+        distributed::{
+            experts_of, parallel_experts, parallel_experts_backward, parallel_experts_training,
+        },
         experts::{experts, experts_backward, experts_training},
         layer::{moe, moe_backward, moe_training},
         operators::{argmax, argmax_into, argmax_pair, gated_delta_rule, rms_norm},

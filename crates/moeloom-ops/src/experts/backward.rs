@@ -96,6 +96,12 @@ pub struct SlotGradients {
 }
 
 impl SlotGradients {
+    /// The matrix `rows`, whose rows are in the order of `packing`.
+    #[doc(hidden)]
+    pub fn from_packed(packing: Packing, rows: Tensor) -> Self {
+        Self { packing, rows }
+    }
+
     /// The gradient `[T,H]` of the tokens, plus `addend [T,H]`, in one pass and rounded once.
     pub fn sum(&self, addend: Option<&Tensor>) -> Result<Tensor> {
         let shape = [self.packing.tokens(), self.rows.shape()[1]];

@@ -13,7 +13,8 @@ use crate::{
     transport::{Deadline, failure},
 };
 
-pub(super) struct Communicator {
+/// This rank's end of NCCL.
+pub struct Communicator {
     functions: &'static Functions,
     /// Null once it has been aborted.
     handle: library::Communicator,
@@ -51,7 +52,7 @@ impl Communicator {
 
     /// Sends the bytes of `outgoing[r]` to each rank r and fills `incoming[r]` from it, then waits
     /// for both. All are contiguous. An error ends the communicator.
-    pub(super) fn all_to_all(&mut self, outgoing: &[Tensor], incoming: &[Tensor]) -> Result<()> {
+    pub(super) fn transfer(&mut self, outgoing: &[Tensor], incoming: &[Tensor]) -> Result<()> {
         if self.handle.is_null() {
             return Err(failure("an earlier exchange ended the NCCL communicator"));
         }
