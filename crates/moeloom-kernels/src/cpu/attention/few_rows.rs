@@ -17,8 +17,8 @@ use crate::cpu::{
     vectorized,
 };
 
-/// The most rows for each KV head.
-pub(super) const MOST_ROWS: usize = 8;
+/// The most rows for each KV head. More repay packing.
+pub(super) const MOST_ROWS: usize = 4;
 /// Keys that are multiplied together, and what widths are padded to: whole vectors on any processor.
 const TILE: usize = 16;
 /// The context alone fixes the blocks of keys, so threads change no bit.
