@@ -4,4 +4,5 @@
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/models.md")]
 #[doc = include_str!("../../docs/parallel.md")]
+#[doc = include_str!("../../docs/quantization.md")]
 struct Manual;
