@@ -2,7 +2,8 @@
 //!
 //! Each module here is the device-neutral door to one family of kernels. It states what the
 //! kernels expect, refuses anything else, and calls the module of the same name under `cpu` or
-//! `cuda`, which may then rely on those shapes. No kernel allocates GPU memory or waits for the GPU.
+//! `cuda`, which may then rely on those shapes. No kernel waits for the GPU, and only large
+//! products with quantised weights allocate memory there.
 //!
 //! *Rows* means a matrix whose rows are dense, with any row stride and alignment.
 

@@ -4,9 +4,9 @@
 //! gives the same bits on every run, and never waits for the GPU, so it can be captured in a graph.
 //!
 //! Inputs may have any strides; one that a kernel cannot read in place is copied first. Functions
-//! ending in `_into` write to the caller's tensors, and allocate nothing unless such a copy is
-//! needed. Shapes are written with T tokens, H hidden width, I expert width, E experts and k
-//! experts for each token.
+//! ending in `_into` write to the caller's tensors, and allocate nothing unless such a copy, or
+//! scratch for quantised weights, is needed. Shapes are written with T tokens, H hidden width,
+//! I expert width, E experts and k experts for each token.
 //!
 //! ```
 //! use moeloom_ops::{Device, RoutingOptions, Tensor, route};
