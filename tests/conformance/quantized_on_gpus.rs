@@ -1,10 +1,14 @@
 //! Each GPU kernel for quantised weights has the bits of the plain ones on the dequantised weights.
 
-use crate::support::*;
+use crate::{
+    graphs::{check_replays, randomize},
+    support::*,
+};
 
 on_cuda![
     the_layer_on_each_side_of_every_threshold,
     dense_products,
+    a_graph_decodes_every_product_into_one_scratch,
     large_stacks_are_decoded_in_batches
 ];
 
@@ -86,6 +90,21 @@ fn dense_products(device: &Device) -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+fn a_graph_decodes_every_product_into_one_scratch(device: &Device) -> Result<()> {
+    let weights = |seed| Rng(seed).quantized(Quantization::Q8_0, &[64, 64], 0.1, device);
+    let (first, second) = (weights(1)?, weights(2)?);
+    let x = Rng(3).tensor(&[40, 64], 1.0, BF16, device)?;
+    let work = || linear(&linear(&x, &first)?, &second).map(|output| vec![output]);
+    check_replays(device, 2, work, |rng| randomize(rng, &x))?;
+
+    let cuda = device.as_cuda().expect("a GPU");
+    let (graph, scratch) = cuda.capture(|| work().and_then(|_| cuda.scratch(1, device)))?;
+    graph.replay()?;
+    let decoded = scratch.reinterpret(0, &[64, 64], BF16)?;
+    assert_same_bits("the scratch", &decoded, &dequantize(&second, BF16)?);
     Ok(())
 }
 

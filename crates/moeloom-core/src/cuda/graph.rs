@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::sys;
 
 use super::{CudaDevice, Handle, check};
-use crate::{Result, storage::Storage};
+use crate::{DType, Device, Result, Tensor, storage::Storage};
 
 /// What a capture in progress has to remember.
 pub(super) struct Capture {
@@ -18,6 +18,8 @@ pub(super) struct Capture {
     pub(super) used: Vec<Arc<Storage>>,
     /// Allocations dropped meanwhile, whose frees must not be recorded.
     pub(super) freed: Vec<u64>,
+    /// The largest of [`CudaDevice::scratch`] so far.
+    scratch: Option<Tensor>,
 }
 
 /// Recorded work. It keeps alive every tensor that the work uses.
@@ -45,7 +47,8 @@ impl CudaDevice {
             check(sys::cuStreamBeginCapture_v2(self.stream.0, mode), "start a capture")?;
         }
         let thread = thread::current().id();
-        queue.state.capture = Some(Capture { thread, used: Vec::new(), freed: Vec::new() });
+        queue.state.capture =
+            Some(Capture { thread, used: Vec::new(), freed: Vec::new(), scratch: None });
         drop(queue);
 
         let mut recording = Recording(Some(self));
@@ -56,6 +59,24 @@ impl CudaDevice {
         Ok((graph?, value))
     }
 
+    /// At least `bytes` bytes on `device`, which is this stream, for work that is queued at once.
+    ///
+    /// A graph keeps all of its memory, so during a capture a later call may get the same bytes.
+    pub fn scratch(&self, bytes: usize, device: &Device) -> Result<Tensor> {
+        // One dimension could not reach past 4 GiB.
+        const LINE: usize = 256;
+        let kept = self.queue()?.state.capture.as_ref().and_then(|capture| capture.scratch.clone());
+        if let Some(kept) = kept.as_ref().filter(|kept| kept.bytes() >= bytes) {
+            return Ok(kept.clone());
+        }
+        let scratch = Tensor::empty(&[bytes.div_ceil(LINE), LINE], DType::U8, device)?;
+        if let Some(capture) = &mut self.queue()?.state.capture {
+            // `kept` outlives the lock, which freeing it would take.
+            capture.scratch = Some(scratch.clone());
+        }
+        Ok(scratch)
+    }
+
     fn end_capture(self: &Arc<Self>) -> Result<Graph> {
         let entered = self.context.enter();
         let mut state = self.state();
@@ -64,7 +85,7 @@ impl CudaDevice {
         // SAFETY: the stream is live, and the pointer is to a live local.
         let status = unsafe { sys::cuStreamEndCapture(self.stream.0, &mut graph) };
         capture.freed.iter().for_each(|&address| self.free(address));
-        // Dropping `capture.used` can free memory, which takes this lock.
+        // Dropping `capture` can free memory, which takes this lock.
         drop(state);
         self.capture_ended.notify_all();
         let _entered = entered?;

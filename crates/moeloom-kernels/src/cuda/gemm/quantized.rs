@@ -124,17 +124,7 @@ fn decode_and_multiply(gpu: Gpu<'_>, factors: Factors<'_>, output: Output) -> Re
     let largest =
         SCRATCH_BYTES / both.into_iter().flatten().map(matrix_bytes).sum::<usize>().max(1);
     let batch = count.div_ceil(count.div_ceil(largest.max(1)));
-    let scratch_for = |weights: Option<WeightsRef<'_>>| {
-        let Some(WeightsRef::Quantized(weights)) = weights else { return Ok(None) };
-        let (rows, width) = (weights.shape()[1], weights.shape()[2]);
-        let padded = Tensor::empty(
-            &[batch, rows, width.next_multiple_of(8)],
-            input.dtype(),
-            input.device(),
-        )?;
-        padded.narrow(2, 0, width).map(Some)
-    };
-    let scratch = [scratch_for(both[0])?, scratch_for(both[1])?];
+    let scratch = scratch_for(gpu, both, batch, input)?;
 
     let mut tile_features = 0;
     for start in (0..count).step_by(batch) {
@@ -165,4 +155,28 @@ fn decode_and_multiply(gpu: Gpu<'_>, factors: Factors<'_>, output: Output) -> Re
         tile_features = launch(gpu, &Product { groups, ..whole }, choose(gpu, &whole))?;
     }
     Ok(tile_features)
+}
+
+/// Room for `batch` matrices of each of `both` that is quantised, in the dtype of `input`.
+fn scratch_for(
+    gpu: Gpu<'_>,
+    both: [Option<WeightsRef<'_>>; 2],
+    batch: usize,
+    input: &Tensor,
+) -> Result<[Option<Tensor>; 2]> {
+    let quantized = both.map(|weights| weights.filter(|weights| weights.format().is_some()));
+    let padded = |weights: WeightsRef<'_>| {
+        [batch, weights.shape()[1], weights.shape()[2].next_multiple_of(8)]
+    };
+    let [first_bytes, second_bytes] = quantized.map(|weights| {
+        let shape = weights.map_or([0; 3], padded);
+        shape.into_iter().fold(input.dtype().size(), usize::saturating_mul)
+    });
+    let memory = gpu.scratch(first_bytes.saturating_add(second_bytes), input.device())?;
+    let view = |weights: Option<WeightsRef<'_>>, start| {
+        let Some(weights) = weights else { return Ok(None) };
+        let rows = memory.reinterpret(start, &padded(weights), input.dtype())?;
+        rows.narrow(2, 0, weights.shape()[2]).map(Some)
+    };
+    Ok([view(quantized[0], 0)?, view(quantized[1], first_bytes)?])
 }
