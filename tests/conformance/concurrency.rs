@@ -1,6 +1,10 @@
 //! Threads and streams.
 
-use std::thread;
+use std::{
+    sync::{Arc, Barrier, mpsc},
+    thread,
+    time::Duration,
+};
 
 use crate::support::*;
 
@@ -32,4 +36,29 @@ fn threads_share_a_device(device: &Device) -> Result<()> {
 
 fn streams_run_side_by_side(device: &Device) -> Result<()> {
     check_together(device, &[device.with_new_stream()?, device.with_new_stream()?, device.clone()])
+}
+
+/// A forked process has such a pool: its threads stayed with the parent.
+#[test]
+fn cpu_operators_finish_when_the_pool_never_answers() -> Result<()> {
+    let work = || {
+        let (device, mut rng) = (&cpu(None), Rng(1));
+        LayerCase::new([20_000, 8, 8, 4, 2], BF16, device)?.step()?;
+        let mut tensor = |shape: &[usize]| rng.tensor(shape, 1.0, F32, device);
+        let (q, keys) = (tensor(&[8, 1, 16])?, &tensor(&[2000, 1, 16])?);
+        causal_gqa(&q, KeyValues { keys, values: keys, length: None })?;
+        let (x, weight, state) =
+            (tensor(&[2, 50_000])?, tensor(&[50_000, 4])?, tensor(&[2, 50_000, 3])?);
+        let starts = Tensor::from_slice(&[0u32, 1, 2], &[3], device)?;
+        causal_conv1d_silu(&x, &weight, &state, Some(&starts)).map(drop)
+    };
+    let meeting = Arc::new(Barrier::new(rayon::current_num_threads() + 1));
+    let in_pool = meeting.clone();
+    rayon::spawn_broadcast(move |_| (0..2).for_each(|_| _ = in_pool.wait()));
+    meeting.wait();
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(work()));
+    let outcome = receiver.recv_timeout(Duration::from_secs(120));
+    meeting.wait();
+    outcome.expect("an operator waited for the pool")
 }

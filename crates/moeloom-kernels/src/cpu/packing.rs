@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use moeloom_core::{Result, Tensor, Tuning};
-use rayon::prelude::*;
 
+use super::parallel::for_each_part;
 use crate::packing::{NONE, PackingBuffers};
 
 /// The fewest slots in a span, and the most spans.
@@ -31,7 +31,7 @@ pub(crate) fn sort(_: Tuning, ids: &Tensor, buffers: &PackingBuffers) -> Result<
     let mut row_experts = buffers.row_experts.host_mut::<u32>()?;
 
     counts.fill(0);
-    counts.par_chunks_mut(pitch).zip(ids.par_chunks(span)).for_each(|(counts, ids)| {
+    for_each_part(counts.chunks_mut(pitch).zip(ids.chunks(span)), |(counts, ids)| {
         for &id in ids.iter().filter(|&&id| (id as usize) < experts) {
             counts[id as usize] += 1;
         }
@@ -52,9 +52,8 @@ pub(crate) fn sort(_: Tuning, ids: &Tensor, buffers: &PackingBuffers) -> Result<
     }
 
     let (row_slots, row_tokens) = (as_atomics(&mut row_slots), as_atomics(&mut row_tokens));
-    let spans =
-        counts.par_chunks_mut(pitch).zip(ids.par_chunks(span)).zip(slot_rows.par_chunks_mut(span));
-    spans.enumerate().for_each(|(index, ((next_rows, ids), slot_rows))| {
+    let spans = counts.chunks_mut(pitch).zip(ids.chunks(span)).zip(slot_rows.chunks_mut(span));
+    for_each_part(spans.enumerate(), |(index, ((next_rows, ids), slot_rows))| {
         for (slot, (&id, row)) in (index * span..).zip(ids.iter().zip(slot_rows)) {
             *row = NONE;
             if let Some(next_row) = next_rows[..experts].get_mut(id as usize) {

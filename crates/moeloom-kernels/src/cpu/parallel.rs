@@ -1,8 +1,11 @@
 //! Spreading work over the rayon pool, when there is enough of it.
+//!
+//! Kernels use no parallel iterator: one waits for the pool, which a forked process has lost.
 
-use std::ops::Range;
-
-use rayon::prelude::*;
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
 
 pub(crate) use super::helpers::share;
 use super::{
@@ -68,7 +71,21 @@ pub(crate) fn for_each_chunk(
     task: impl Fn(usize, &mut [f32]) + Sync,
 ) {
     let length = length.max(1);
-    let chunks =
-        values.par_chunks_mut(length).enumerate().with_min_len(WORTH_A_THREAD.div_ceil(length));
-    chunks.for_each(|(index, chunk)| task(index, chunk));
+    let together = WORTH_A_THREAD.div_ceil(length);
+    for_each_part(values.chunks_mut(together * length).enumerate(), |(part, values)| {
+        let chunks = (part * together..).zip(values.chunks_mut(length));
+        chunks.for_each(|(index, chunk)| task(index, chunk));
+    });
+}
+
+/// Calls `task` with each of `parts`, which are each worth a thread.
+pub(crate) fn for_each_part<T>(
+    parts: impl ExactSizeIterator<Item = T> + Send,
+    task: impl Fn(T) + Sync,
+) {
+    let (count, parts) = (parts.len(), Mutex::new(parts));
+    share(rayon::current_num_threads(), count, &|_| {
+        let part = parts.lock().unwrap_or_else(PoisonError::into_inner).next();
+        task(part.expect("there is a part for each call"));
+    });
 }

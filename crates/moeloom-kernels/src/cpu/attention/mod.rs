@@ -8,7 +8,6 @@ mod few_rows;
 use std::ops::Range;
 
 use moeloom_core::{DType, Device, Result, Tensor, Tuning};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -18,7 +17,7 @@ use super::{
     },
     lines::{Input, Output},
     math::{exp, maximum, reduce},
-    parallel::{share, threads_for},
+    parallel::{for_each_part, share, threads_for},
     vectorized,
 };
 use crate::attention::{AttentionSizes, CausalAttention};
@@ -201,12 +200,9 @@ impl Problem<'_> {
             |merged: Partial, next: Result<Partial>| Ok(merged.merge(next?, self.arithmetic.isa));
         let blocks = 0..end.div_ceil(BLOCK_KEYS);
         if in_parallel {
-            blocks
-                .into_par_iter()
-                .map(block)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .try_fold(nothing, merge)
+            let mut partials: Vec<_> = blocks.clone().map(|_| None).collect();
+            for_each_part(blocks.zip(&mut partials), |(index, place)| *place = Some(block(index)));
+            partials.into_iter().flatten().try_fold(nothing, merge)
         } else {
             blocks.map(block).try_fold(nothing, merge)
         }
