@@ -14,6 +14,12 @@ on_each_kernel_path![
     no_tokens_give_zero_gradients,
     options_that_do_not_fit_are_refused,
 ];
+instances!(
+    #[ignore = "needs an NVIDIA GPU"]
+    cuda_wide_tiles,
+    cuda(GemmPath::Hopper { features: 256, rows: 144 }),
+    tiles_that_large_batches_take_match_the_reference
+);
 
 const CLAMPED: Activation = ClampedSwiGlu { alpha: 1.702, limit: 1.125 };
 const ACTIVATIONS: [Activation; 5] = [SwiGlu, CLAMPED, GeGlu, GeGluTanh, ReluSquared];
@@ -181,6 +187,12 @@ fn every_variant_matches_the_reference(device: &Device) -> Result<()> {
         .check(Storage::Interleaved, Layout::Transposed)?;
     Case::new([3, 1096, 8, 3, 4], ReluSquared, [true; 2], BF16, device)?
         .check(Storage::Fused, Layout::Contiguous)
+}
+
+fn tiles_that_large_batches_take_match_the_reference(device: &Device) -> Result<()> {
+    let case = Case::new([400, 264, 136, 3, 2], CLAMPED, [true; 2], BF16, device)?;
+    case.check(Storage::Interleaved, Layout::Transposed)?;
+    case.check(Storage::Separate, Layout::Contiguous)
 }
 
 fn a_tokens_bits_do_not_depend_on_its_batch(device: &Device) -> Result<()> {
