@@ -46,3 +46,5 @@ pub mod routing;
 pub mod rows;
 pub mod sequences;
 pub mod sharding;
+
+pub use cpu::helpers::{Team, with_team};

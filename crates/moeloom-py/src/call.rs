@@ -17,7 +17,7 @@ use pyo3::{
 
 use smallvec::SmallVec;
 
-use crate::torch::Torch;
+use crate::{threads::on_torch_threads, torch::Torch};
 
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
@@ -194,7 +194,8 @@ impl<'py> Call<'py> {
         work: impl FnOnce() -> Result<R> + Send,
     ) -> Tensors {
         let whole = || work()?.into_iter().map(into_allocation).collect::<Result<Vec<_>>>();
-        let outcome = if self.device.is_cpu() { self.py.detach(whole) } else { whole() };
+        let outcome =
+            if self.device.is_cpu() { self.py.detach(|| on_torch_threads(whole)) } else { whole() };
         let failure = |error| self.allocator.failure.take().unwrap_or_else(|| raise(error));
         let hand_over = |(tensor, transposed): &(Tensor, bool)| {
             let theirs = allocation(self.py, tensor)?;

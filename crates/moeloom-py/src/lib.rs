@@ -10,6 +10,7 @@ mod experts;
 mod layer;
 mod operators;
 mod routing;
+mod threads;
 mod torch;
 
 #[pyo3::pymodule(name = "_native")]

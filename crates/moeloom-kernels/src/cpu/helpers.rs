@@ -38,6 +38,20 @@ struct Board {
 thread_local! {
     /// Empty during a call, so that a nested one gets a board of its own.
     static BOARD: Cell<Option<Arc<Board>>> = Cell::default();
+    static TEAM: Cell<Option<Team>> = Cell::default();
+}
+
+/// Another library's threads: calls `work` on at least one of them, and on at most `threads`.
+pub type Team = fn(threads: usize, work: &(dyn Fn() + Sync));
+
+/// Runs `operators` with `team` as the helpers of this thread's CPU kernels.
+///
+/// A framework's threads poll between its own operators, and would take the cores of a second pool.
+pub fn with_team<R>(team: Team, operators: impl FnOnce() -> R) -> R {
+    let before = TEAM.replace(Some(team));
+    let outcome = catch_unwind(AssertUnwindSafe(operators));
+    TEAM.set(before);
+    outcome.unwrap_or_else(|payload| resume_unwind(payload))
 }
 
 /// Whether this thread's helpers from an earlier call are still awake.
@@ -69,7 +83,9 @@ pub(crate) fn share(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync))
     // that lock, before `work` and what it borrows are dropped.
     let lent =
         unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(&work) };
-    {
+    if let Some(team) = TEAM.get() {
+        team(helpers + 1, &work);
+    } else {
         let _posted = Posted(&board);
         board.replace(Some(lent));
         board.vacancies.store(helpers, SeqCst);
@@ -168,6 +184,17 @@ mod tests {
             }
         };
         std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(caller)));
+    }
+
+    #[test]
+    fn a_team_takes_the_pools_place_for_one_call() {
+        let (caller, elsewhere) = (std::thread::current().id(), AtomicUsize::new(0));
+        let team: Team = |_, work| std::thread::scope(|scope| _ = scope.spawn(work));
+        let task =
+            |_| _ = elsewhere.fetch_add((std::thread::current().id() != caller).into(), Relaxed);
+        with_team(team, || share(2, 50, &task));
+        assert_eq!(elsewhere.into_inner(), 50);
+        assert!(TEAM.get().is_none());
     }
 
     #[test]

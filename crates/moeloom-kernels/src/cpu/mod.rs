@@ -14,7 +14,7 @@ pub(crate) mod dequantize;
 pub(crate) mod elementwise;
 pub(crate) mod gates;
 pub(crate) mod gemm;
-mod helpers;
+pub(crate) mod helpers;
 pub(crate) mod indexed;
 mod isa;
 mod lines;
