@@ -26,4 +26,9 @@ mod native {
         routing::{route, route_backward, router_losses, router_losses_backward},
         torch::is_direct,
     };
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::torch::Torch::get(module.py()).map(|_| crate::threads::prepare())
+    }
 }

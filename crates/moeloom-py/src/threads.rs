@@ -5,6 +5,7 @@
 
 use std::{
     ffi::{c_uint, c_void},
+    process,
     sync::{
         LazyLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -15,7 +16,14 @@ use std::{
 type Parallel =
     unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 
-static PARALLEL: LazyLock<Option<Parallel>> = LazyLock::new(find_parallel);
+/// The runtime's entry, and the process that has its threads.
+static PARALLEL: LazyLock<Option<(Parallel, u32)>> =
+    LazyLock::new(|| Some((find_parallel()?, process::id())));
+
+/// Finds the runtime. Call it when PyTorch is loaded, and before any fork.
+pub(crate) fn prepare() {
+    LazyLock::force(&PARALLEL);
+}
 
 #[cfg(target_os = "linux")]
 fn find_parallel() -> Option<Parallel> {
@@ -50,7 +58,10 @@ unsafe extern "C" fn enter(region: *mut c_void) {
 }
 
 fn team(threads: usize, work: &(dyn Fn() + Sync)) {
-    let Some(parallel) = *PARALLEL else { return work() };
+    // A forked process would wait for threads that it has lost.
+    let Some((parallel, _)) = PARALLEL.filter(|&(_, owner)| owner == process::id()) else {
+        return work();
+    };
     let region = Region { work, threads, arrived: AtomicUsize::new(0) };
     // Asking for the whole team, with 0, keeps the runtime from ending the threads that are spare.
     // SAFETY: the call returns only after every thread has left `enter`.

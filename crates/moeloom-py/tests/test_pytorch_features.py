@@ -1,3 +1,6 @@
+import multiprocessing
+import sys
+
 import pytest
 import torch
 from conftest import needs_gpu
@@ -139,6 +142,33 @@ def test_inference_reaches_the_dispatcher_when_that_matters(device):
     batched = torch.vmap(lambda rows: moeloom.moe(rows, *weights, 2))(hidden[None])
     assert torch.equal(batched[0], expected)
     assert moeloom.moe(*(x.to("meta") for x in (hidden, *weights)), 2).is_meta
+
+
+def test_threads_change_no_bit():
+    inputs, threads = (
+        random_layer("cpu", tokens=300, hidden=256, width=128),
+        torch.get_num_threads(),
+    )
+    expected = step(block, inputs)
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert_identical(step(block, inputs), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@torch.no_grad()
+def test_a_forked_process_does_not_wait_for_lost_threads():
+    inputs = random_layer("cpu", tokens=100, hidden=256, width=128)
+    expected = moeloom.moe(*inputs, 2)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_identical([moeloom.moe(*inputs, 2)], [expected]), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_a_second_derivative_is_an_error(device):

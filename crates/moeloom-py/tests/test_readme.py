@@ -1,10 +1,12 @@
 import re
 from pathlib import Path
 
+import pytest
 
-def test_the_readme_example_runs():
-    readme = (Path(__file__).parents[3] / "README.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_first_example_runs(page):
+    text = (Path(__file__).parents[3] / page).read_text(encoding="utf-8")
     names = {}
-    exec(example, names)
+    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0], names)
     assert names["layer"].router.grad.any()
