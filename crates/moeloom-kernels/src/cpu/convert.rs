@@ -1,11 +1,28 @@
 //! Branch-free conversions between `f32` and the bits of the 16-bit types, which vectorise.
 
+use fearless_simd::{Simd, prelude::*};
+
 /// A floating-point format, as stored.
 pub(crate) trait Format {
     type Bits: bytemuck::Pod;
     fn widen(bits: Self::Bits) -> f32;
     /// The nearest value, ties to even.
     fn narrow(value: f32) -> Self::Bits;
+
+    /// The first vector of values in `bytes`, widened.
+    #[inline(always)]
+    fn widen_vector<S: Simd>(simd: S, bytes: &[u8]) -> S::f32s {
+        widen_each::<S, Self>(simd, bytes)
+    }
+}
+
+#[inline(always)]
+fn widen_each<S: Simd, F: Format + ?Sized>(simd: S, bytes: &[u8]) -> S::f32s {
+    let (mut values, size) = ([0.0; 16], size_of::<F::Bits>());
+    for (value, bits) in values.iter_mut().zip(bytes[..size * S::f32s::LEN].chunks_exact(size)) {
+        *value = F::widen(bytemuck::pod_read_unaligned(bits));
+    }
+    S::f32s::from_slice(simd, &values[..S::f32s::LEN])
 }
 
 impl Format for f32 {
@@ -66,6 +83,44 @@ impl Format for half::f16 {
             if magnitude < 1.0 / (1 << 14) as f32 { subnormal } else { rounded.min(0x7C00) };
         let narrowed = if value.is_nan() { 0x7E00 } else { finite };
         (narrowed | ((value.to_bits() >> 16) & 0x8000)) as u16
+    }
+
+    /// The portable vectors have no `f16`, and x86 converts it in one instruction.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn widen_vector<S: Simd>(simd: S, bytes: &[u8]) -> S::f32s {
+        use std::{arch::x86_64::*, mem::transmute};
+        let source = bytes[..2 * S::f32s::LEN].as_ptr();
+        // SAFETY: `source` has a whole vector. Only AVX-512's token has 16 lanes and only AVX2's,
+        // which proves F16C too, has 8.
+        unsafe {
+            match S::f32s::LEN {
+                16 => S::f32s::from_slice(
+                    simd,
+                    &transmute::<__m512, [f32; 16]>(_mm512_cvtph_ps(_mm256_loadu_si256(
+                        source.cast(),
+                    ))),
+                ),
+                8 => S::f32s::from_slice(
+                    simd,
+                    &transmute::<__m256, [f32; 8]>(_mm256_cvtph_ps(_mm_loadu_si128(source.cast()))),
+                ),
+                _ => widen_each::<S, Self>(simd, bytes),
+            }
+        }
+    }
+}
+
+/// Widens `source` into `values`, which is no longer.
+#[inline(always)]
+pub(crate) fn widen_slice<S: Simd, F: Format>(simd: S, source: &[F::Bits], values: &mut [f32]) {
+    let mut sources = source[..values.len()].chunks_exact(S::f32s::LEN);
+    let mut targets = values.chunks_exact_mut(S::f32s::LEN);
+    for (target, source) in targets.by_ref().zip(sources.by_ref()) {
+        F::widen_vector(simd, bytemuck::cast_slice(source)).store_slice(target);
+    }
+    for (value, &bits) in targets.into_remainder().iter_mut().zip(sources.remainder()) {
+        *value = F::widen(bits);
     }
 }
 

@@ -6,7 +6,7 @@ use moeloom_core::{DType, Element, HostSlice, HostSliceMut, Result, Tensor};
 
 use super::{
     Isa,
-    convert::{Format, with_format},
+    convert::{Format, widen_slice, with_format},
     isa::prefetch,
     row_layout::RowLayout,
     vectorized,
@@ -86,6 +86,10 @@ impl<'a> Line<'a> {
         &self.bytes[..count * self.dtype.size()]
     }
 
+    pub(crate) fn dtype(self) -> DType {
+        self.dtype
+    }
+
     /// Starts to fetch a short dense line, or as much of a long one as the processor needs to follow it.
     #[inline]
     pub(crate) fn prefetch(self, count: usize) {
@@ -123,10 +127,7 @@ impl<'a> Line<'a> {
         with_format!(self.dtype, F => {
             let source: &[<F as Format>::Bits] = bytemuck::cast_slice(self.bytes);
             if self.stride == 1 {
-                let pairs = source[..values.len()].iter().zip(values);
-                vectorized!(isa, for (&bits, value) in pairs {
-                    *value = F::widen(bits);
-                })
+                vectorized!(isa, simd => widen_slice::<_, F>(simd, source, values))
             } else {
                 for (index, value) in values.iter_mut().enumerate() {
                     *value = F::widen(source[index * self.stride]);

@@ -1,6 +1,6 @@
 //! One thread's share of a product: packs it, multiplies it, and hands over each row of sums.
 
-use std::{cell::RefCell, ops::Range};
+use std::{cell::RefCell, marker::PhantomData, ops::Range};
 
 use moeloom_core::DType;
 
@@ -8,9 +8,9 @@ use super::{
     lanes::{Kernel, TILE_ROWS},
     lookahead::{BURST, Lookahead},
     pack::{BLOCK_STEPS, Factor, LEFT_PITCH, PANEL, Packer, STRIP, Strips},
-    tile::Tile,
+    tile::{Runs, Tile},
 };
-use crate::cpu::Isa;
+use crate::cpu::{Isa, convert::with_format};
 
 /// Rows of a left side that is transposed while it is packed: whole tiles and whole cache lines.
 pub(super) const TRANSPOSED_ROWS: usize = 96;
@@ -205,10 +205,14 @@ impl Pass<'_, '_> {
         runs.truncate(count);
         let ahead = &mut Lookahead::new(&runs);
         ahead.fetch(STRIP * runs[0].len().div_ceil(64 * BURST));
-        if rows <= TILE_ROWS && packer.is_words(runs[0]) {
+        let stored = (block.right[0].at)(columns.start, packer.depth.start).dtype();
+        let dtype = if paired { DType::F32 } else { stored };
+        if rows <= TILE_ROWS && runs[0].len() == dtype.size() * steps.next_multiple_of(STRIP) {
             let sums = &mut *self.sums;
-            return Tile { left, right: &runs[..], rows, sums, sums_pitch, accumulate, ahead }
-                .run(isa, paired);
+            return with_format!(dtype, F => {
+                let right = Runs::<F>(&runs, PhantomData);
+                Tile { left, right, rows, sums, sums_pitch, accumulate, ahead }.run(isa, paired)
+            });
         }
 
         // Each of the first tiles prefetches a quarter of the next panel, and packing does the rest.

@@ -3,7 +3,7 @@
 use fearless_simd::{Simd, prelude::*};
 
 use super::pack::STRIP;
-use crate::cpu::{Isa, vectorized};
+use crate::cpu::{Isa, convert::Format, vectorized};
 
 /// A vector of words, and the product that they take part in.
 pub(crate) trait Lanes: Copy {
@@ -11,6 +11,11 @@ pub(crate) trait Lanes: Copy {
     const COUNT: usize;
     fn splat(self, word: u32) -> Self::Vector;
     fn load(self, bytes: &[u8]) -> Self::Vector;
+    /// A word for each of the first values, stored as `F`. Only single words take any but `f32`.
+    #[inline(always)]
+    fn load_as<F: Format>(self, bytes: &[u8]) -> Self::Vector {
+        self.load(bytes)
+    }
     fn store(self, vector: Self::Vector, target: &mut [f32]);
     fn interleave(self, first: Self::Vector, second: Self::Vector) -> (Self::Vector, Self::Vector);
     fn add(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
@@ -21,14 +26,14 @@ pub(crate) trait Lanes: Copy {
         sums: Self::Vector,
     ) -> Self::Vector;
 
-    /// The transpose of the square whose rows start at `line(0)`, `line(1)` and so on, in the
+    /// The transpose of the square whose rows are `line(0)`, `line(1)` and so on, in the
     /// first [`Lanes::COUNT`] vectors.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    fn transposed<'a>(self, line: impl Fn(usize) -> &'a [u8]) -> [Self::Vector; STRIP] {
+    fn transposed(self, line: impl Fn(usize) -> Self::Vector) -> [Self::Vector; STRIP] {
         let mut vectors = [self.splat(0); STRIP];
         for lane in 0..Self::COUNT {
-            vectors[lane] = self.load(line(lane));
+            vectors[lane] = line(lane);
         }
         // Each perfect shuffle rotates the bits of (row, column) by one.
         for _ in 0..Self::COUNT.ilog2() {
@@ -92,6 +97,11 @@ impl<S: Simd> Lanes for Singles<S> {
     #[inline(always)]
     fn load(self, bytes: &[u8]) -> S::f32s {
         S::u8s::from_slice(self.0, &bytes[..4 * Self::COUNT]).bitcast()
+    }
+
+    #[inline(always)]
+    fn load_as<F: Format>(self, bytes: &[u8]) -> S::f32s {
+        F::widen_vector(self.0, bytes)
     }
 
     #[inline(always)]

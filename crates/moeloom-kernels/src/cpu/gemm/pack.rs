@@ -202,7 +202,10 @@ fn transpose<'a, L: Lanes>(
     let target = bytemuck::cast_slice_mut(&mut target[..(STRIP - 1) * pitch + STRIP]);
     for top in (0..STRIP / L::COUNT).map(|block| block * L::COUNT) {
         for left in (0..STRIP / L::COUNT).map(|block| block * L::COUNT) {
-            let vectors = lanes.transposed(|lane| &line(top + lane)[4 * left..]);
+            let vectors = lanes.transposed(
+                #[inline(always)]
+                |lane| lanes.load(&line(top + lane)[4 * left..]),
+            );
             for (lane, &vector) in vectors[..L::COUNT].iter().enumerate() {
                 lanes.store(vector, &mut target[(left + lane) * pitch + top..]);
             }

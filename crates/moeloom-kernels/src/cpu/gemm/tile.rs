@@ -3,11 +3,14 @@
 //! Each sum walks the depth in order in one lane, so both loops give the same bits at any shape.
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
+use std::marker::PhantomData;
+
 use super::{
     lanes::{Kernel, Lanes},
     lookahead::{BURST, Lookahead},
     pack::{LEFT_PITCH, PANEL, STRIP, Strips},
 };
+use crate::cpu::convert::Format;
 
 /// `sums (+)= left · right` for a few rows.
 pub(super) struct Tile<'a, 'b, Right> {
@@ -84,11 +87,13 @@ impl Kernel for Tile<'_, '_, Strips<'_>> {
     }
 }
 
-/// Against columns that lie along the depth in whole cache lines of words, in whole strips.
-///
+/// Whole strips of columns that lie along the depth, in whole squares. A word is an `F`, or two
+/// paired `bf16` in the place of an `f32`.
+pub(super) struct Runs<'a, F>(pub &'a [&'a [u8]], pub PhantomData<F>);
+
 /// Weights that one tile alone will use are transposed in registers, since storing them packed
 /// would take longer than reading them. It prefetches as much as it reads.
-impl Kernel for Tile<'_, '_, &[&[u8]]> {
+impl<F: Format> Kernel for Tile<'_, '_, Runs<'_, F>> {
     #[inline(always)]
     fn rows(&self) -> usize {
         self.rows
@@ -96,18 +101,22 @@ impl Kernel for Tile<'_, '_, &[&[u8]]> {
 
     #[inline(always)]
     fn run_with<L: Lanes, const ROWS: usize>(mut self, lanes: L) {
-        let (left, mut ahead) = (self.left, *self.ahead);
-        for (index, columns) in self.right.chunks_exact(L::COUNT).enumerate() {
-            let steps = columns.iter().map(|column| column.len()).min().unwrap_or(0) / 4;
+        let (left, mut ahead, size) = (self.left, *self.ahead, size_of::<F::Bits>());
+        for (index, columns) in self.right.0.chunks_exact(L::COUNT).enumerate() {
+            let steps = columns.iter().map(|column| column.len()).min().unwrap_or(0) / size;
             let mut sums = [lanes.splat(0); ROWS];
             for step in (0..steps / L::COUNT).map(|square| square * L::COUNT) {
-                if step * L::COUNT % (BURST * STRIP) == 0 {
-                    ahead.fetch((L::COUNT * L::COUNT).div_ceil(BURST * STRIP));
+                if (step * L::COUNT * size).is_multiple_of(BURST * 64) {
+                    ahead.fetch((L::COUNT * L::COUNT * size).div_ceil(BURST * 64));
                 }
-                let bytes = 4 * step..4 * (step + L::COUNT);
-                // SAFETY: every column has `steps` words.
-                let right =
-                    lanes.transposed(|lane| unsafe { columns[lane].get_unchecked(bytes.clone()) });
+                let bytes = size * step..size * (step + L::COUNT);
+                let right = lanes.transposed(
+                    #[inline(always)]
+                    |lane| {
+                        // SAFETY: every column has `steps` words.
+                        lanes.load_as::<F>(unsafe { columns[lane].get_unchecked(bytes.clone()) })
+                    },
+                );
                 let left = &left[step..][..(ROWS - 1) * LEFT_PITCH + L::COUNT];
                 for lane in 0..L::COUNT {
                     for row in 0..ROWS {

@@ -130,7 +130,10 @@ impl<S: ByteSimd, D: Decoder> Sink<S> for Transposer<'_, S, D> {
             }
         }
         for first in (0..GROUP / lanes).map(|square| square * lanes) {
-            let rows = vectors.transposed(|lane| bytemuck::cast_slice(&columns[first + lane]));
+            let rows = vectors.transposed(
+                #[inline(always)]
+                |lane| vectors.load(bytemuck::cast_slice(&columns[first + lane])),
+            );
             for lane in 0..lanes {
                 vectors.store(rows[lane], &mut self.rows[lane][self.column + first..]);
             }
