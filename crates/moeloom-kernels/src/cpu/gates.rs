@@ -29,10 +29,21 @@ pub(crate) fn sigmoid_gate(
     let (Gate::ByToken(logits) | Gate::ByElement(logits)) = gate;
     let same_dtype = logits.dtype() == input.dtype();
     let (source, logits) = (Source::new(input, output)?, Input::new(logits)?);
+    // All at once, since a row would wait for each one's long chain of operations.
+    let mut openings = Vec::new();
+    if let Gate::ByToken(_) = gate {
+        openings = logits.row_values(isa, 0);
+        vectorized!(
+            isa,
+            for opening in &mut openings {
+                *opening = sigmoid(*opening);
+            }
+        );
+    }
     for_each_row([Output::new(output)?], 2 * width + 64, 2 * width, |row, [mut line], scratch| {
         let (values, spare) = scratch.split_at_mut(width);
         if let Gate::ByToken(_) = gate {
-            let opening = sigmoid(logits.line([row / heads], 0).widened(isa, &mut spare[..1])[0]);
+            let opening = openings[row / heads];
             let scaled = move |value, _| value * opening;
             if let Some(values) = source.row(row) {
                 return line.stream_each(isa, values, values, scaled);
