@@ -89,8 +89,11 @@ def main() -> None:
     parser.add_argument("--untuned", action="store_true", help="shapes far from granite-1b's")
     args = parser.parse_args()
     for case in UNTUNED if args.untuned else TUNED:
-        peers = filter(runs, (steps(case, name) for name in ("eager", "grouped_mm")))
         op, shape, tokens, dtype = case
+        # `eager` makes a gradient of all the experts for each of them, which takes minutes.
+        too_slow = op == "moe-train" and int(shape.split(",")[2]) > 256
+        names = ["grouped_mm"] if too_slow else ["eager", "grouped_mm"]
+        peers = filter(runs, (steps(case, name) for name in names))
         compare(args.binary, f"{op} --shape {shape} --tokens {tokens} --dtype {dtype}", *peers)
 
 
